@@ -1,0 +1,41 @@
+"""Packaging. Exact versions for development are locked in requirements/."""
+
+import pathlib
+
+import setuptools
+
+setuptools.setup(
+  name="lockstep",
+  version="0.1.0",
+  description="A TensorFlow trainer for learning from rollouts on one to many machines.",
+  long_description=(pathlib.Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+  long_description_content_type="text/markdown",
+  license="Apache-2.0",
+  python_requires=">=3.11",
+  packages=setuptools.find_packages(include=["trainer", "trainer.*"]),
+  package_data={"trainer": ["py.typed"]},
+  install_requires=[
+    "absl-py>=2.1",
+    "gin-config==0.5.0",
+    "gymnasium>=1.3,<2",
+    "keras>=3.16,<3.17",
+    "numpy>=2",
+    "pillow>=10",
+    "psutil>=6",
+    "redis>=5",
+    "tensorboard>=2.22,<2.23",
+    "tensorflow>=2.22,<2.23",
+    "tensorflow-probability>=0.23,<0.26",
+    # Unpinned it resolves to a broken 0.15, and it does not install on Python 3.12.
+    "tf-agents==0.19.0; python_version < '3.12'",
+    "tf-keras>=2.22,<2.23",
+    "tqdm>=4.66",
+    "xprof>=2.24,<3",
+  ],
+  extras_require={
+    "hdf5": ["h5py>=3.11"],
+    "mujoco": ["mujoco>=3.2", "imageio>=2.34"],
+    "video": ["imageio>=2.34"],
+  },
+  entry_points={"console_scripts": ["lockstep = trainer.__main__:main"]},
+)

@@ -1,0 +1,1 @@
+"""Making data and scores by running a policy."""

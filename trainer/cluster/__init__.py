@@ -1,0 +1,1 @@
+"""Tasks, and how they start, meet and recover."""

@@ -1,0 +1,95 @@
+"""What one step of data looks like, without reference to TensorFlow.
+
+Nested values are kept flat, under paths joined by "/": `observation` when there is one array,
+`observation/camera/left` when there are several. A step's paths are `observation[/...]`,
+`action[/...]`, `reward`, `terminated`, `truncated` and `extra/...`. Legal actions are the
+observation `action_mask`, or `action_mask/<name>` for a dictionary of actions.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+OBSERVATION = "observation"
+ACTION = "action"
+ACTION_MASK = "action_mask"
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+  """One array of one step.
+
+  Attributes:
+    shape: its shape, without time or batch; [height, width, channels] for an image.
+    dtype: a NumPy name such as "float32"; "uint8" for an image; "string" for text.
+    encoding: how a row is stored: "raw" bytes, an "image" (PNG or JPEG), or UTF-8 "text".
+    low: the declared lower bound of each element, flattened. Given only if all bounds are finite.
+    high: the matching upper bounds.
+    classes: for a choice among 0..n-1, the n of each element, flattened.
+  """
+
+  shape: tuple[int, ...] = ()
+  dtype: str = "float32"
+  encoding: Literal["raw", "image", "text"] = "raw"
+  low: tuple[float, ...] | None = None
+  high: tuple[float, ...] | None = None
+  classes: tuple[int, ...] | None = None
+
+  @property
+  def size(self) -> int:
+    return int(np.prod(self.shape, dtype=np.int64))
+
+  @property
+  def is_picture(self) -> bool:
+    """Whether this holds pixels, encoded or not, perhaps as a stack of frames."""
+    return self.dtype == "uint8" and len(self.shape) >= 3
+
+  def to_json(self) -> dict[str, Any]:
+    return {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
+
+  @classmethod
+  def from_json(cls, value: Mapping[str, Any]) -> "Field":
+    tuples: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in value.items()}
+    return cls(**tuples)
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+  """Moments and extremes of each element of a numeric field, as float64 arrays of its shape."""
+
+  count: int
+  mean: np.ndarray
+  variance: np.ndarray
+  minimum: np.ndarray
+  maximum: np.ndarray
+
+
+Fields = dict[str, Field]
+
+
+def is_under(path: str, root: str) -> bool:
+  """Whether `path` is `root` or lies below it."""
+  return path == root or path.startswith(root + "/")
+
+
+def under(flat: Mapping[str, T], root: str) -> dict[str, T]:
+  """The entries at or below `root`, with their paths whole."""
+  return {path: value for path, value in flat.items() if is_under(path, root)}
+
+
+def flatten(value: Any, root: str) -> dict[str, Any]:
+  """Turns a value or nested dictionaries into `{path: value}`."""
+  if not isinstance(value, Mapping):
+    return {root: value}
+  return {p: v for key in value for p, v in flatten(value[key], f"{root}/{key}").items()}
+
+
+def part(flat: Mapping[str, Any], root: str) -> Any:
+  """Undoes `flatten` by one level: the value at `root`, or `{rest of path: value}` below it."""
+  if root in flat:
+    return flat[root]
+  return {path[len(root) + 1 :]: value for path, value in under(flat, root).items()}
