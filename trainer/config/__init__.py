@@ -1,0 +1,10 @@
+"""Gin configuration in which nothing is silently ignored. Imports no TensorFlow.
+
+A launcher calls `Config.check`. A task imports its configurables, calls `Config.load`, makes its
+objects inside `building()`, and then calls `check_all_used()` and `dump()`.
+"""
+
+from trainer.config.checks import building, require
+from trainer.config.config import Config, bindings, check_all_used, dump
+
+__all__ = ["Config", "bindings", "building", "check_all_used", "dump", "require"]

@@ -1,0 +1,236 @@
+"""A run's configuration: loading it into Gin, and writing it out again."""
+
+import dataclasses
+import hashlib
+import importlib
+import os
+import pathlib
+import pkgutil
+import sys
+from typing import Any
+
+import gin
+from absl import logging
+
+from trainer.config import checks, reading, registry, values
+from trainer.config.reading import Binding
+from trainer.config.usage import Usage
+from trainer.config.values import Macro, Reference
+from trainer.errors import InputError
+
+
+@dataclasses.dataclass
+class _Loaded:
+  """What `Config.load` last gave to Gin, which is itself global.
+
+  Attributes:
+    history: every binding in order, with configurables named by their full selectors.
+    names: the short name of each configurable that was registered at the time.
+    texts: the value of each binding in force, as Gin text, by its key in `history`.
+    imports: the modules imported.
+    folders: where those were found that are not installed.
+    usage: what `check_all_used` found.
+  """
+
+  history: list[Binding] = dataclasses.field(default_factory=list)
+  names: dict[str, str] = dataclasses.field(default_factory=dict)
+  texts: dict[str, str] = dataclasses.field(default_factory=dict)
+  imports: list[str] = dataclasses.field(default_factory=list)
+  folders: list[str] = dataclasses.field(default_factory=list)
+  usage: Usage | None = None
+
+  def short_key(self, binding: Binding) -> str:
+    name = self.names[binding.name] if binding.parameter else binding.name
+    return dataclasses.replace(binding, name=name).key
+
+
+_loaded = _Loaded()
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+  """Gin files and single bindings. Later ones override earlier ones, and `params` come last."""
+
+  files: tuple[str, ...] = ()
+  params: tuple[str, ...] = ()
+
+  def check(self) -> None:
+    """Raises InputError for a missing file or bad syntax. Imports nothing."""
+    self._read()
+
+  def peek(self, name: str, default: Any = None) -> Any:
+    """The literal bound to a name such as "Run.seed", or else `default`. Imports nothing."""
+    statements = self._read()
+    scope, _, setting = name.rpartition("/")
+    value = default
+    for b in statements.bindings:
+      if b.scope == scope and f".{b.name}.{b.parameter}".endswith(f".{setting}"):
+        value = values.expand(b.value, statements.macros)
+    literal = not any(isinstance(leaf, Reference | Macro) for leaf in values.leaves(value))
+    return value if literal else default
+
+  def digest(self) -> str:
+    """A hash of the imports and the bindings in force, whatever their layout. Imports nothing."""
+    statements = self._read()
+    final = {b.key: values.as_text(b.value) for b in statements.bindings}
+    content = ascii((sorted(statements.imports), sorted(final.items())))
+    return hashlib.sha256(content.encode()).hexdigest()
+
+  def load(self) -> None:
+    """Clears Gin, runs the imports, and binds everything after checking names and types."""
+    global _loaded
+    statements = self._read()
+    gin.clear_config()
+    folders = _import_all(statements)
+    names = registry.short_names()
+    history = [_resolve(binding, names) for binding in statements.bindings]
+    _loaded = _Loaded(history, names, {}, list(statements.imports), folders)
+    macros = {b.key: b.value for b in history if not b.parameter}
+    for key, binding in {b.key: b for b in history if b.parameter}.items():
+      _loaded.texts[key] = _bind(binding, macros)
+
+  def _read(self) -> reading.Statements:
+    return reading.read(self.files, self.params)
+
+
+def check_all_used() -> None:
+  """Raises one InputError that lists the bindings with no effect. Call it once all is built.
+
+  A configurable that has not been called yet counts as used if a used binding refers to it, or the
+  user's own code names it. A file's bindings for something that a later layer replaced are only
+  warned about.
+  """
+  _loaded.usage = usage = Usage(_loaded.history, _loaded.names)
+  if usage.unused:
+    lines = [f"\n  {_loaded.short_key(b)} ({b.place}): {why}" for b, why in usage.unused]
+    raise InputError("These bindings have no effect. Correct or remove them:" + "".join(lines))
+  for binding, replacer in usage.displaced:
+    logging.warning(
+      "%s (%s) has no effect, because %s (%s) replaced what used it.",
+      *(_loaded.short_key(binding), binding.place, _loaded.short_key(replacer), replacer.place),
+    )
+
+
+def bindings() -> dict[str, str]:
+  """Every setting in force as Gin text, such as `{"Run.seed": "0"}`, with macros expanded.
+
+  Defaults are included for what had been called, or referred to, by the time of `check_all_used`,
+  so the result does not change as the run goes on.
+  """
+  usage = _loaded.usage or Usage(_loaded.history, _loaded.names)
+  displaced = {binding.key for binding, _ in usage.displaced}
+  found = {f"{_loaded.names[s]}.{p}": values.as_text(v) for (s, p), v in usage.defaults.items()}
+  for binding in _loaded.history:
+    if binding.parameter and binding.key not in displaced:
+      found[_loaded.short_key(binding)] = _loaded.texts[binding.key]
+  return dict(sorted(found.items(), key=lambda item: item[0].rpartition("/")[::-1]))
+
+
+def dump() -> str:
+  """The whole configuration as one Gin file that reproduces the run."""
+  lines = [f"{reading.FORMAT_COMMENT}{reading.FORMAT_VERSION}"]
+  lines += [reading.MODULES_COMMENT + folder for folder in _loaded.folders]
+  lines += [f"import {module}" for module in _loaded.imports]
+  previous = None
+  for key, text in bindings().items():
+    name = key.rpartition("/")[2].rpartition(".")[0]
+    lines += [""] * (name != previous) + [f"{key} = {text}"]
+    previous = name
+  return "\n".join(lines) + "\n"
+
+
+def _import_all(statements: reading.Statements) -> list[str]:
+  """Runs the imports, and returns those of the statements' folders that supplied a module."""
+  folders = list(dict.fromkeys(statements.folders))
+  # At the end of the path, so that a file beside a config cannot hide an installed package.
+  sys.path += [folder for folder in folders if folder not in sys.path]
+  importlib.invalidate_caches()
+  needed = set()
+  for module, place in statements.imports.items():
+    try:
+      file = getattr(importlib.import_module(module), "__file__", None)
+    except ModuleNotFoundError as error:
+      raise InputError(f"{place}: {_missing_module(module, error.name or '', folders)}") from None
+    if file and not module.startswith("trainer."):
+      path = pathlib.Path(file)
+      needed.add(str(path.parents[module.count(".") + (path.stem == "__init__")]))
+  return [folder for folder in folders if folder in needed]
+
+
+def _missing_module(module: str, missing: str, folders: list[str]) -> str:
+  if not f"{module}.".startswith(f"{missing}."):
+    return f"the module '{module}' needs '{missing}', which is not installed."
+  if missing == module and module.endswith(".py"):
+    return f"write `import {module.removesuffix('.py')}`, without '.py'."
+  parent, _, child = missing.rpartition(".")
+  paths = getattr(sys.modules[parent], "__path__", []) if parent else folders
+  hint = values.did_you_mean(child, [found.name for found in pkgutil.iter_modules(paths)])
+  return (
+    f"there is no module '{missing}' among the installed packages, in {os.getcwd()} or beside the"
+    f" Gin file.{hint}"
+  )
+
+
+def _resolve(binding: Binding, names: dict[str, str]) -> Binding:
+  """The same binding, with each configurable named by its full selector."""
+
+  def selector(name: str) -> str:
+    matches = registry.matching(name)
+    if len(matches) == 1:
+      return matches[0]
+    if matches:
+      problem = f"'{name}' could be {' or '.join(matches)}. Write one of those."
+    else:
+      hint = values.did_you_mean(name, names.values())
+      hint = hint or " If it is yours, decorate it with @gin.configurable and import its module."
+      problem = f"there is no configurable '{name}'.{hint}"
+    raise InputError(f"{binding.place}: {binding.key}: {problem}")
+
+  def resolve(leaf: Any) -> Any:
+    is_reference = isinstance(leaf, Reference)
+    return dataclasses.replace(leaf, name=selector(leaf.name)) if is_reference else leaf
+
+  name = selector(binding.name) if binding.parameter else binding.name
+  return dataclasses.replace(binding, name=name, value=values.map_leaves(resolve, binding.value))
+
+
+def _bind(binding: Binding, macros: dict[str, Any]) -> str:
+  """Checks one binding and gives it to Gin. Returns its value as text."""
+  setting = f"{binding.place}: {_loaded.short_key(binding)}"
+
+  def finish(leaf: Any) -> Any:
+    if leaf in (Macro("gin.REQUIRED"), Macro("REQUIRED")):
+      raise InputError(f"{setting} is marked as required. Set it in a later file or --gin_param.")
+    if isinstance(leaf, Macro) and not registry.is_constant(leaf.name):
+      hint = values.did_you_mean(leaf.name, macros) or f" Define it: {leaf.name} = ..."
+      raise InputError(f"{setting}: there is no macro {leaf}.{hint}")
+    is_reference = isinstance(leaf, Reference)
+    return dataclasses.replace(leaf, name=_loaded.names[leaf.name]) if is_reference else leaf
+
+  value = values.map_leaves(finish, values.expand(binding.value, macros))
+  parameters = registry.parameters(binding.name)
+  if binding.parameter in parameters:
+    value = checks.conform(value, parameters[binding.parameter], setting)
+  text = values.as_text(value)
+  try:
+    parsed = gin.config.parse_value(text)
+  except ValueError as error:
+    raise InputError(f"{setting}: {str(error).splitlines()[0]}") from None
+  try:
+    gin.bind_parameter((binding.scope, binding.name, binding.parameter), parsed)
+  except ValueError:
+    raise InputError(f"{setting}: {_unknown_parameter(binding)}") from None
+  return text
+
+
+def _unknown_parameter(binding: Binding) -> str:
+  known = registry.parameters(binding.name)
+  owners = [
+    f"{name}.{binding.parameter}"
+    for selector, name in _loaded.names.items()
+    if binding.parameter in registry.parameters(selector)
+  ]
+  hint = values.did_you_mean(binding.parameter, known)
+  hint = hint or (f" Did you mean {' or '.join(sorted(owners)[:3])}?" if owners else "")
+  hint = hint or f" Its parameters are: {', '.join(known) or 'none'}."
+  return f"{_loaded.names[binding.name]} has no parameter '{binding.parameter}'.{hint}"
