@@ -1,0 +1,83 @@
+"""Steps an in-graph environment from the host, for one that has no Gymnasium twin."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer import errors
+from trainer.data import specs
+from trainer.envs import base, episodes
+
+
+class GraphCopies(episodes.Copies):
+  """Copies whose state is kept in NumPy between calls of the graph functions."""
+
+  def __init__(self, env: base.InGraph, ids: range, seed: int) -> None:
+    def first(key: tf.Tensor) -> tuple[base.Tensors, base.Tensors]:
+      state = env.reset(key, 1)
+      return state, env.observe(state)
+
+    def advance(state: base.Tensors, action: base.Tensors) -> tuple[Any, ...]:
+      state, *ends = env.step(state, action)
+      return state, env.observe(state), *ends
+
+    self._first, self._advance = tf.function(first), tf.function(advance)
+    self._fields = env.fields
+    self._state: base.Arrays = {}
+    super().__init__(env.name, env.fields, ids, seed)
+
+  def render(self) -> np.ndarray:
+    raise errors.InputError(f"{self._name} has no Gymnasium twin to draw. Turn videos off.")
+
+  def close(self) -> None:
+    self._state = {}
+
+  def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> base.Arrays:
+    rows = [
+      self._call(self._first, [index], np.array([seed, 0], np.int32))
+      for index, seed in zip(indices, seeds, strict=True)
+    ]
+    return {path: np.concatenate([row[0][path] for row in rows]) for path in rows[0][0]}
+
+  def _step(self, action: Mapping[str, np.ndarray]) -> episodes.Outcome:
+    return self._step_some(range(len(self._ids)), action)
+
+  def _step_alone(self, index: int, action: Mapping[str, np.ndarray]) -> episodes.Outcome:
+    return self._step_some([index], action)
+
+  def _step_some(
+    self, indices: Sequence[int], action: Mapping[str, np.ndarray]
+  ) -> episodes.Outcome:
+    bounded = {}
+    for path, field in specs.under(self._fields, specs.ACTION).items():
+      array = action[path]
+      if field.low and field.high:
+        array = np.clip(array, *np.reshape([field.low, field.high], (2, *field.shape)))
+      bounded[path] = np.asarray(array, field.dtype)
+    state = {key: array[indices] for key, array in self._state.items()}
+    observation, reward, terminated, truncated = self._call(self._advance, indices, state, bounded)
+    self._check(specs.Field(), "reward", reward, indices)
+    return observation, reward, terminated, truncated, {}
+
+  def _call(self, function: Any, indices: Sequence[int], *arguments: Any) -> list[Any]:
+    """Calls a graph function, keeps the state that it returns, and returns the rest."""
+    try:
+      state, *results = tf.nest.map_structure(lambda each: each.numpy(), function(*arguments))
+    except Exception as error:
+      raise self._failure(None, episodes.explain(error)) from error
+    for key, rows in state.items():
+      if key not in self._state:
+        self._state[key] = np.zeros((len(self._ids), *rows.shape[1:]), rows.dtype)
+      self._state[key][indices] = rows
+    for path, field in specs.under(self._fields, specs.OBSERVATION).items():
+      self._check(field, path, results[0][path], indices)
+    return results
+
+  def _check(self, field: specs.Field, path: str, rows: np.ndarray, indices: Sequence[int]) -> None:
+    if rows.shape != (len(indices), *field.shape):
+      raise self._failure(None, f"{path} has shape {rows.shape[1:]}, not {field.shape}")
+    unfit = np.argwhere(~np.isfinite(rows))
+    if len(unfit):
+      raise self._failure(indices[unfit[0, 0]], f"{path} holds a NaN or an infinity")

@@ -1,0 +1,242 @@
+"""Translates between Gymnasium's spaces and flat, batched fields."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trainer import errors
+from trainer.data import specs
+from trainer.envs import base
+
+MASK = f"{specs.OBSERVATION}/{specs.ACTION_MASK}"
+
+# Many environments write "no bound" as the largest float32.
+_LARGEST_BOUND = 1e30
+
+Keys = tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leaf:
+  """One array within a nested space, and the `keys` that lead to it."""
+
+  keys: Keys
+  space: Any
+  field: specs.Field
+  start: np.ndarray | None  # The value of class 0, unless that is 0.
+
+
+class Layout:
+  """Where each field lies in an environment's observations, `info` and actions.
+
+  Attributes:
+    fields: the observation and action paths.
+    masks_in_info: whether the legal actions come from `info` rather than the observation.
+  """
+
+  def __init__(self, observation_space: Any, action_space: Any, info: Mapping[str, Any]) -> None:
+    """Reads the spaces, and the `info` of a first observation to see whether it holds a mask."""
+    self._action_space = action_space
+    self._actions = dict(_leaves(action_space, specs.ACTION, ()))
+    is_dict = isinstance(observation_space, spaces.Dict)
+    in_observation = is_dict and specs.ACTION_MASK in observation_space.spaces
+    self.masks_in_info = not in_observation and specs.ACTION_MASK in info
+    root = specs.OBSERVATION
+    self._masks = {}
+    if in_observation:
+      rest = dict(observation_space.spaces)
+      self._masks = self._find_masks(rest.pop(specs.ACTION_MASK))
+      observation_space = spaces.Dict(list(rest.items()))
+    elif self.masks_in_info:
+      self._masks = self._find_masks(info[specs.ACTION_MASK])
+      root = root if is_dict else f"{root}/{root}"
+    self._observations = dict(_leaves(observation_space, root, ()))
+    self.fields = {path: leaf.field for path, leaf in self._observations.items()}
+    for path, leaf in self._masks.items():
+      self.fields[path] = specs.Field((*leaf.field.shape, max(leaf.field.classes or ())), "bool")
+    self.fields |= {path: leaf.field for path, leaf in self._actions.items()}
+
+  def read(
+    self, observations: Sequence[Any], infos: Sequence[Any], ended: Any = False
+  ) -> base.Arrays:
+    """Stacks the observations of E copies into new [E, ...] arrays, or raises if one is unfit.
+
+    Args:
+      observations: one from each copy.
+      infos: what came with each.
+      ended: [E] bool, or one for all. An episode's last `info` may lack the mask: all is legal.
+    """
+    flat = {}
+    for path, leaf in self._observations.items():
+      rows = [_get(each, leaf.keys) for each in observations] if leaf.keys else observations
+      flat[path] = _convert(path, leaf, rows)
+    for path, leaf in self._masks.items():
+      holders = infos if self.masks_in_info else observations
+      masks = []
+      for holder, last in zip(holders, np.broadcast_to(ended, len(holders)), strict=True):
+        if specs.ACTION_MASK in holder:
+          masks.append(_get(holder[specs.ACTION_MASK], leaf.keys))
+        elif last:
+          masks.append(np.ones(self.fields[path].shape))
+        else:
+          raise ValueError("it gave no action_mask, though its first observation had one")
+      flat[path] = _pad_masks(path, leaf.field, masks)
+    return flat
+
+  def read_vector(self, observation: Any, info: Any) -> base.Arrays:
+    """Does the work of `read` for a vector environment, whose arrays are stacked already."""
+    flat = {
+      path: _convert(path, leaf, _get(observation, leaf.keys))
+      for path, leaf in self._observations.items()
+    }
+    for path, leaf in self._masks.items():
+      rows = _get(info if self.masks_in_info else observation, (specs.ACTION_MASK, *leaf.keys))
+      flat[path] = _pad_masks(path, leaf.field, rows)
+    return flat
+
+  def write(self, action: Mapping[str, np.ndarray]) -> Sequence[Any]:
+    """Turns an [E, ...] action into one member of the action space for each copy."""
+    return _split(self._action_space, self.write_vector(action))
+
+  def write_vector(self, action: Mapping[str, np.ndarray]) -> Any:
+    """Turns an [E, ...] action into new arrays, nested as the action space is."""
+    arrays = (_unconvert(leaf, action[path]) for path, leaf in self._actions.items())
+    return _nest(self._action_space, arrays)
+
+  def _find_masks(self, masks: Any) -> dict[str, _Leaf]:
+    """The action that each mask belongs to, given an example of the masks or their space."""
+    found = {}
+    for path, leaf in self._actions.items():
+      try:
+        _get(masks, leaf.keys)
+      except (LookupError, TypeError):
+        continue
+      if leaf.field.classes:
+        found[MASK + path.removeprefix(specs.ACTION)] = leaf
+    if not found:
+      raise errors.InputError(
+        f"its action_mask fits no discrete part of the action space {self._action_space}. "
+        "Nest the mask as the actions are nested, or give it another name."
+      )
+    return found
+
+
+def to_space(field: specs.Field) -> spaces.Space:
+  """A space that `Layout` would turn back into `field`."""
+  if field.classes:
+    return spaces.MultiDiscrete(np.reshape(field.classes, field.shape))
+  if field.dtype in ("uint8", "bool"):
+    return spaces.Box(0, 255 if field.dtype == "uint8" else 1, field.shape, np.uint8)
+  if field.low is None or field.high is None:
+    return spaces.Box(-np.inf, np.inf, field.shape)
+  low, high = np.array([field.low, field.high], np.float32).reshape(2, *field.shape)
+  return spaces.Box(low, high, field.shape)
+
+
+def _children(space: Any) -> list[tuple[Any, Any]] | None:
+  if isinstance(space, spaces.Dict):
+    return list(space.items())
+  return list(enumerate(space)) if isinstance(space, spaces.Tuple) else None
+
+
+def _leaves(space: Any, path: str, keys: Keys) -> Iterator[tuple[str, _Leaf]]:
+  children = _children(space)
+  if children is None:
+    start = np.asarray(getattr(space, "start", 0))
+    yield path, _Leaf(keys, space, _field(space, path), start if start.any() else None)
+  for key, child in children or ():
+    yield from _leaves(child, f"{path}/{key}", (*keys, key))
+
+
+def _field(space: Any, path: str) -> specs.Field:
+  if isinstance(space, spaces.Discrete):
+    return specs.Field((), "int32", classes=(int(space.n),))
+  if isinstance(space, spaces.MultiDiscrete):
+    return specs.Field(space.shape, "int32", classes=tuple(space.nvec.ravel().tolist()))
+  if isinstance(space, spaces.MultiBinary):
+    return specs.Field(space.shape, "int32", classes=(2,) * int(np.prod(space.shape)))
+  if not isinstance(space, spaces.Box):
+    raise errors.InputError(
+      f"its {path} has the space {space}. Wrap the environment so that it uses only Box, Discrete, "
+      "MultiDiscrete, MultiBinary, Dict and Tuple."
+    )
+  if space.dtype == np.uint8 and specs.is_under(path, specs.OBSERVATION):
+    if len(space.shape) == 2 and (space.high == 255).all():
+      return specs.Field((*space.shape, 1), "uint8")
+    if len(space.shape) >= 3:
+      return specs.Field(space.shape, "uint8")
+  low, high = bounds = np.array([space.low.ravel(), space.high.ravel()], np.float64)
+  if (np.abs(bounds) > _LARGEST_BOUND).any():
+    return specs.Field(space.shape)
+  return specs.Field(space.shape, low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+
+def _get(value: Any, keys: Keys) -> Any:
+  for key in keys:
+    value = value[key]
+  return value
+
+
+def _convert(path: str, leaf: _Leaf, rows: Any) -> np.ndarray:
+  array = np.array(rows, leaf.field.dtype, order="C")
+  if array.shape[1:] != leaf.space.shape:
+    raise ValueError(f"{path} has shape {array.shape[1:]}, but its space has {leaf.space.shape}")
+  if array.dtype.kind == "f" and not np.isfinite(array).all():
+    raise ValueError(f"{path} holds a NaN or an infinity")
+  if leaf.start is not None:
+    array -= leaf.start
+  return array.reshape(len(array), *leaf.field.shape)
+
+
+def _unconvert(leaf: _Leaf, array: np.ndarray) -> np.ndarray:
+  space = leaf.space
+  if leaf.field.classes is None:
+    array = np.minimum(np.maximum(array, space.low), space.high)
+    if space.dtype.kind != "f":
+      array = np.rint(array)
+  elif leaf.start is not None:
+    array = array + leaf.start
+  return np.array(array, space.dtype)
+
+
+def _nest(space: Any, arrays: Iterator[np.ndarray]) -> Any:
+  children = _children(space)
+  if children is None:
+    return next(arrays)
+  parts = {key: _nest(child, arrays) for key, child in children}
+  return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def _split(space: Any, nested: Any) -> Sequence[Any]:
+  if isinstance(space, spaces.Discrete):
+    return nested.tolist()  # Python's integers are quicker to check and compare than NumPy's.
+  children = _children(space)
+  if children is None:
+    return list(nested)
+  rows = zip(*(_split(child, nested[key]) for key, child in children), strict=True)
+  if isinstance(space, spaces.Tuple):
+    return list(rows)
+  return [dict(zip(nested, row, strict=True)) for row in rows]
+
+
+def _pad_masks(path: str, action: specs.Field, masks: Any) -> np.ndarray:
+  """Returns [E, *action.shape, most classes].
+
+  Each of the E `masks` has that shape, or lists the masks of the action's elements, or joins them.
+  """
+  classes = np.array(action.classes)
+  exists = (np.arange(classes.max()) < classes[:, None]).ravel()
+  padded = np.zeros((len(masks), exists.size), bool)
+  for row, mask in zip(padded, masks, strict=True):
+    apart = action.shape and isinstance(mask, tuple | list)
+    flags = np.concatenate([np.ravel(part) for part in mask]) if apart else np.ravel(mask)
+    if flags.size == exists.size:
+      row[:] = flags
+    elif flags.size == classes.sum():
+      row[exists] = flags
+    else:
+      raise ValueError(f"{path} has {flags.size} entries for {classes.sum()} choices")
+  return (padded & exists).reshape(len(masks), *action.shape, -1)

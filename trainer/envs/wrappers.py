@@ -1,0 +1,155 @@
+"""Frame stacking and action repeat, for Python and in-graph environments alike.
+
+TensorFlow is imported only by the in-graph halves, so that subprocesses can do without it.
+"""
+
+import dataclasses
+from typing import Any
+
+import gin
+import gymnasium
+import numpy as np
+
+from trainer import errors
+from trainer.data import specs
+from trainer.envs import base, spaces
+
+
+@gin.configurable
+class FrameStack(base.Wrapper):
+  """Shows the last `frames` observations, oldest first, on a new leading axis of each field.
+
+  An episode's first observation stands in for those before it. Action masks are not stacked.
+  """
+
+  def __init__(self, frames: int = 4) -> None:
+    self.frames = _count("FrameStack.frames", frames)
+
+  def fields(self, inner: specs.Fields) -> specs.Fields:
+    def stacked(field: specs.Field) -> specs.Field:
+      low, high, classes = (v and v * self.frames for v in (field.low, field.high, field.classes))
+      changes: dict[str, Any] = {"low": low, "high": high, "classes": classes}
+      return dataclasses.replace(field, shape=(self.frames, *field.shape), **changes)
+
+    return {path: stacked(field) if _is_stacked(path) else field for path, field in inner.items()}
+
+  def __call__(self, env: gymnasium.Env) -> gymnasium.Env:
+    return _Stacked(env, self)
+
+  def in_graph(self, inner: base.Dynamics) -> base.Dynamics:
+    import tensorflow as tf
+
+    def newest(state: base.Tensors) -> base.Tensors:
+      return {path: v[:, None] for path, v in inner.observe(state).items() if _is_stacked(path)}
+
+    def pack(state: base.Tensors, frames: base.Tensors) -> base.Tensors:
+      return {f"inner/{k}": v for k, v in state.items()} | frames
+
+    def reset(key: Any, count: int) -> base.Tensors:
+      state = inner.reset(key, count)
+      return pack(state, {p: tf.concat([v] * self.frames, 1) for p, v in newest(state).items()})
+
+    def observe(state: base.Tensors) -> base.Tensors:
+      observation = inner.observe(specs.part(state, "inner"))
+      return observation | specs.under(state, specs.OBSERVATION)
+
+    def step(state: base.Tensors, action: base.Tensors) -> tuple[base.Tensors, Any, Any, Any]:
+      after, reward, terminated, truncated = inner.step(specs.part(state, "inner"), action)
+      frames = {path: tf.concat([state[path][:, 1:], v], 1) for path, v in newest(after).items()}
+      return pack(after, frames), reward, terminated, truncated
+
+    return base.Dynamics(reset, observe, step)
+
+
+@gin.configurable
+class ActionRepeat(base.Wrapper):
+  """Takes each action `times` times, or until the episode ends, and adds up the rewards."""
+
+  def __init__(self, times: int = 4) -> None:
+    self.times = _count("ActionRepeat.times", times)
+
+  def __call__(self, env: gymnasium.Env) -> gymnasium.Env:
+    return _Repeated(env, self.times)
+
+  def in_graph(self, inner: base.Dynamics) -> base.Dynamics:
+    import tensorflow as tf
+
+    def choose(ended: Any, old: Any, new: Any) -> Any:
+      return tf.where(tf.reshape(ended, [-1] + [1] * (old.shape.rank - 1)), old, new)
+
+    def step(state: base.Tensors, action: base.Tensors) -> tuple[base.Tensors, Any, Any, Any]:
+      state, total, terminated, truncated = inner.step(state, action)
+      for _ in range(self.times - 1):
+        ended = terminated | truncated
+        after, reward, now_terminated, now_truncated = inner.step(state, action)
+        state = {key: choose(ended, value, after[key]) for key, value in state.items()}
+        total = tf.where(ended, total, total + reward)
+        terminated |= now_terminated & ~ended
+        truncated |= now_truncated & ~ended
+      return state, total, terminated, truncated
+
+    return inner._replace(step=step)
+
+
+class _Stacked(gymnasium.Wrapper):
+  """The host half of `FrameStack`. Masks in `info` or the observation pass through as they are."""
+
+  def __init__(self, env: gymnasium.Env, stack: FrameStack) -> None:
+    super().__init__(env)
+    self._count = stack.frames
+    self._frames: base.Arrays = {}
+    self._layout = spaces.Layout(env.observation_space, env.action_space, {})
+    fields = stack.fields(self._layout.fields)
+    parts = {path: spaces.to_space(field) for path, field in fields.items() if _is_stacked(path)}
+    self._masked = any(specs.is_under(path, spaces.MASK) for path in fields)
+    space = self._nest(parts, env.observation_space)
+    is_dict = isinstance(space, dict)
+    self.observation_space = gymnasium.spaces.Dict(list(space.items())) if is_dict else space
+
+  def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    observation, info = self.env.reset(**kwargs)
+    self._frames = {p: v.repeat(self._count, 0) for p, v in self._newest(observation).items()}
+    return self._nest(self._frames, observation), info
+
+  def step(self, action: Any) -> Any:
+    observation, *rest = self.env.step(action)
+    newest = self._newest(observation)
+    self._frames = {p: np.concatenate([v[1:], newest[p]]) for p, v in self._frames.items()}
+    return self._nest(self._frames, observation), *rest
+
+  def _newest(self, observation: Any) -> base.Arrays:
+    flat = self._layout.read([observation], [{}], ended=True)
+    return {path: array for path, array in flat.items() if _is_stacked(path)}
+
+  def _nest(self, stacked: dict[str, Any], inner: Any) -> Any:
+    nested = specs.part(stacked, specs.OBSERVATION)
+    return nested | {specs.ACTION_MASK: inner[specs.ACTION_MASK]} if self._masked else nested
+
+
+class _Repeated(gymnasium.Wrapper):
+  """The host half of `ActionRepeat`. It returns the `info` of the last step taken."""
+
+  def __init__(self, env: gymnasium.Env, times: int) -> None:
+    super().__init__(env)
+    self._times = times
+
+  def step(self, action: Any) -> Any:
+    total: Any = 0.0
+    for _ in range(self._times):
+      observation, reward, terminated, truncated, info = self.env.step(action)
+      total += reward
+      if terminated or truncated:
+        break
+    return observation, total, terminated, truncated, info
+
+
+def _is_stacked(path: str) -> bool:
+  return specs.is_under(path, specs.OBSERVATION) and not specs.is_under(path, spaces.MASK)
+
+
+def _count(setting: str, value: int) -> int:
+  if isinstance(value, gymnasium.Env):
+    raise errors.InputError(f"write it with brackets, as @{setting.split('.')[0]}().")
+  if type(value) is not int or value < 1:
+    raise errors.InputError(f"{setting} is {value!r}, but must be a whole number, 1 or more.")
+  return value
