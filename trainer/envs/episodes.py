@@ -33,6 +33,18 @@ def explain(error: BaseException) -> str:
   return f"{type(error).__name__}: {error} ({frame.f_code.co_filename}, line {line})"
 
 
+def warn_of_lost(name: str, numbers: Sequence[int]) -> None:
+  """Tells the user of any copies whose saved episodes could not be replayed."""
+  if numbers:
+    logging.warning(
+      "Environment %s did not repeat the saved episodes of copies %s. They start new ones, so this "
+      "run will differ from one that was never stopped. To repeat, an environment must draw all "
+      "its randomness from the seed of its last reset.",
+      name,
+      ", ".join(map(str, numbers)),
+    )
+
+
 class Copies(base.Batched):
   """Keeps the episodes of a batch in this process. A subclass supplies the simulator.
 
@@ -89,18 +101,15 @@ class Copies(base.Batched):
     return arrays
 
   def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    warn_of_lost(self._name, self.replay(arrays))
+
+  def replay(self, arrays: Mapping[str, np.ndarray]) -> list[int]:
+    """Restores without a warning, and returns the numbers of the copies that had to start anew."""
     lost = [index for index in range(len(self._ids)) if not self._replay(index, arrays)]
-    if lost:
-      logging.warning(
-        "Environment %s did not repeat the saved episodes of copies %s. They start new ones, so "
-        "this run will differ from one that was never stopped. To repeat, an environment must draw "
-        "all its randomness from the seed of its last reset.",
-        self._name,
-        ", ".join(str(self._ids[index]) for index in lost),
-      )
-      for index in lost:
-        self._episodes[index] += 1
-      self._replace(lost, self._begin(lost))
+    for index in lost:
+      self._episodes[index] += 1
+      self._replace([index], self._begin([index]))
+    return [self._ids[index] for index in lost]
 
   def _replay(self, index: int, arrays: Mapping[str, np.ndarray]) -> bool:
     """Plays one copy's saved actions again, and returns whether they led to the same place."""

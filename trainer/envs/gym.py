@@ -10,7 +10,7 @@ import gin
 import gymnasium
 
 from trainer import errors
-from trainer.envs import base, episodes, separate, spaces
+from trainer.envs import base, episodes, native, processes, separate, spaces
 
 _DEFAULT_ID = "CartPole-v1"
 
@@ -19,7 +19,7 @@ Maker = Callable[[bool], gymnasium.Env]
 
 
 class Hosted(base.Environment):
-  """An environment whose copies are `gymnasium.Env` objects, here or in subprocesses."""
+  """An environment whose copies are `gymnasium.Env` objects."""
 
   def __init__(
     self,
@@ -30,8 +30,6 @@ class Hosted(base.Environment):
     source: str,
     wrappers: Sequence[Callable[..., Any]],
     info_keys: Sequence[str] = (),
-    processes: int,
-    timeout_seconds: float,
   ) -> None:
     """Builds one copy, to learn its fields and to refuse a bad setting early.
 
@@ -45,13 +43,8 @@ class Hosted(base.Environment):
       raise _refusal(f"{owner}.wrappers", wrappers, "a list such as [@FrameStack()]")
     if not _is_list(info_keys, lambda key: isinstance(key, str)):
       raise _refusal(f"{owner}.info_keys", info_keys, "a list such as ['lives']")
-    if type(processes) is not int or processes < 0:
-      raise _refusal(f"{owner}.processes", processes, "a whole number, 0 or more")
-    if not isinstance(timeout_seconds, int | float) or timeout_seconds <= 0:
-      raise _refusal(f"{owner}.timeout_seconds", timeout_seconds, "a positive number")
     self.name, self.info_keys, self.metadata = name, tuple(info_keys), {}
     self._make, self._wrappers, self._owner, self._source = make, wrappers, owner, source
-    self._processes, self._timeout_seconds = processes, timeout_seconds
     with self._build(render=False) as env:
       try:
         first = env.reset(seed=0)
@@ -69,7 +62,7 @@ class Hosted(base.Environment):
   def open(self, ids: range, seed: int, *, render: bool = False) -> base.Batched:
     return self._open_here(ids, seed, render)
 
-  def _open_here(self, ids: range, seed: int, render: bool = False) -> base.Batched:
+  def _open_here(self, ids: range, seed: int, render: bool = False) -> episodes.Copies:
     envs = [self._build(render and number == ids[0]) for number in ids]
     return separate.SeparateCopies(self.name, envs, self._layout, self.info_keys, ids, seed)
 
@@ -123,6 +116,12 @@ class Gym(Hosted):
       raise _refusal("Gym.id", id, "text such as 'CartPole-v1'")
     if kwargs is not None and not isinstance(kwargs, Mapping):
       raise _refusal("Gym.kwargs", kwargs, "a dictionary such as {'max_episode_steps': 100}")
+    if type(processes) is not int or processes < 0:
+      raise _refusal("Gym.processes", processes, "a whole number, 0 or more")
+    if not isinstance(vectorize, bool):
+      raise _refusal("Gym.vectorize", vectorize, "True or False")
+    if not isinstance(timeout_seconds, int | float) or timeout_seconds <= 0:
+      raise _refusal("Gym.timeout_seconds", timeout_seconds, "a positive number")
     if factory is not None and id != _DEFAULT_ID:
       raise errors.InputError(f"Gym.factory and Gym.id = {id!r} are both set. Remove one.")
     kwargs = dict(kwargs or {})
@@ -139,11 +138,26 @@ class Gym(Hosted):
       source=source + (f" with Gym.kwargs = {kwargs!r}" if kwargs else ""),
       wrappers=wrappers,
       info_keys=info_keys,
-      processes=processes,
-      timeout_seconds=timeout_seconds,
     )
     if registered.spec and not kwargs and not wrappers and registered.stands_alone:
       self.metadata = {"gym_id": id}
+    self._processes, self._timeout_seconds = processes, timeout_seconds
+    self._native = None
+    if vectorize and not wrappers and registered.spec and registered.spec.vector_entry_point:
+      self._native = native.find(name, registered.vector, self._layout, self.info_keys)
+
+  def open(self, ids: range, seed: int, *, render: bool = False) -> base.Batched:
+    if not self._processes or len(ids) < 2:
+      return self._open_here(ids, seed, render)
+    first = functools.partial(self._open_here, render=render)
+    return processes.SpreadCopies(
+      self, self._open_here, first, ids, seed, self._processes, self._timeout_seconds
+    )
+
+  def _open_here(self, ids: range, seed: int, render: bool = False) -> episodes.Copies:
+    if self._native is None or render:
+      return super()._open_here(ids, seed, render)
+    return native.NativeCopies(self.name, self._native, self._layout, self.info_keys, ids, seed)
 
 
 class _Registered:
@@ -171,6 +185,10 @@ class _Registered:
       # We always reset before stepping, so enforcing that order would only cost time.
       self.spec = dataclasses.replace(spec, entry_point=entry, order_enforce=False)
     return env
+
+  def vector(self, count: int) -> gymnasium.vector.VectorEnv:
+    """Builds the id's native vector version."""
+    return gymnasium.make_vec(self.spec, count, "vector_entry_point", **self._kwargs)
 
 
 def factory_name(setting: str, factory: Any) -> str:

@@ -1,0 +1,272 @@
+"""Divides a batch between the calling process and subprocesses.
+
+Actions and results pass through shared memory, so a step costs one empty message each way.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing import connection
+from typing import Any
+
+import numpy as np
+
+import trainer
+from trainer import errors
+from trainer.data import lanes, specs
+from trainer.envs import base, episodes, shipping
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CLOSING_SECONDS = 5.0
+
+Opener = Callable[[range, int], episodes.Copies]
+
+
+class _Board:
+  """The arrays of one subprocess's copies, laid out in a file that both sides map."""
+
+  def __init__(self, descriptor: int, fields: specs.Fields, keys: tuple[str, ...], count: int):
+    observation = specs.under(fields, specs.OBSERVATION)
+    flag, number = specs.Field(dtype="bool"), specs.Field()
+    groups = [
+      specs.under(fields, specs.ACTION),
+      observation,
+      observation,
+      {"reward": number, "terminated": flag, "truncated": flag},
+      dict.fromkeys(keys, number),
+    ]
+    columns = [field for group in groups for field in group.values()]
+    record = np.dtype([("", field.dtype, (count, *field.shape)) for field in columns], align=True)
+    os.ftruncate(descriptor, record.itemsize)
+    memory = np.frombuffer(mmap.mmap(descriptor, record.itemsize), record)
+    views = (memory[name][0] for name in record.names or ())
+    self.action, self.observation, self.successor, self.ends, self.info = (
+      {path: next(views) for path in group} for group in groups
+    )
+
+
+class _Child:
+  """The parent's handle on one subprocess."""
+
+  def __init__(self, env: base.Environment, ids: range, timeout_seconds: float) -> None:
+    self.ids, self._timeout_seconds = ids, timeout_seconds
+    self._who = f"The subprocess for copies {ids[0]} to {ids[-1]} of environment {env.name}"
+    self._pipe, theirs = connection.Pipe()
+    # It must find this package before it is told the rest of our path.
+    home = os.path.dirname(os.path.dirname(trainer.__file__))
+    start = f"import sys; sys.path.insert(0, sys.argv[1]); import {__name__} as m; m._serve()"
+    with theirs, _memory_file() as file:
+      self.board = _Board(file.fileno(), env.fields, env.info_keys, len(ids))
+      descriptors = [theirs.fileno(), file.fileno()]
+      command = [sys.executable, "-c", start, home, *map(str, [os.getpid(), *descriptors])]
+      # It inherits the blocked signals, so it is safe from them until it can ignore them.
+      before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+      try:
+        self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors)
+      finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    self._poll = select.poll()
+    self._poll.register(self._pipe, select.POLLIN)
+
+  def ask(self, *request: Any) -> None:
+    """Sends a request; an empty one means "step". If nobody hears it, `answer` says so."""
+    with contextlib.suppress(ConnectionError):
+      self._pipe.send_bytes(pickle.dumps(request) if request else b"")
+
+  def answer(self) -> Any:
+    """Waits for the result of the last request, and raises it if it is an error."""
+    # Counting short waits, and not the clock, forgives a time when we were suspended too.
+    waited, pause = 0.0, min(1.0, self._timeout_seconds)
+    while not self._poll.poll(pause * 1000):
+      waited += pause
+      if self._process.poll() is not None:  # A process that it forked may hold the pipe open.
+        raise self._death()
+      if waited >= self._timeout_seconds:
+        self._process.kill()
+        raise errors.PeerLostError(
+          f"{self._who} gave no answer within Gym.timeout_seconds = {self._timeout_seconds}."
+        )
+    try:
+      message = self._pipe.recv_bytes()
+    except (EOFError, OSError):
+      raise self._death() from None
+    result = pickle.loads(message) if message else None
+    if isinstance(result, errors.LockstepError):
+      raise result
+    return result
+
+  def hang_up(self) -> None:
+    self._pipe.close()
+
+  def reap(self) -> int:
+    try:
+      return self._process.wait(_CLOSING_SECONDS)
+    except subprocess.TimeoutExpired:
+      self._process.kill()
+      return self._process.wait()
+
+  def _death(self) -> errors.LockstepError:
+    status = self.reap()
+    how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+    return errors.PeerLostError(f"{self._who} {how}.")
+
+
+class SpreadCopies(base.Batched):
+  """Near-equal shares of a batch. The caller steps the first while subprocesses step the rest."""
+
+  def __init__(
+    self,
+    env: base.Environment,
+    open_share: Opener,
+    open_first: Opener,
+    ids: range,
+    seed: int,
+    processes: int,
+    timeout_seconds: float,
+  ) -> None:
+    """Opens the first share with `open_first`, and sends `open_share` to each subprocess."""
+    parts = min(processes + 1, len(ids))
+    shares = [lanes.share(len(ids), parts, part, part + 1) for part in range(parts)]
+    self._name, self._valid = env.name, np.ones(len(ids), bool)
+    self._rows = [slice(share.start, share.stop) for share in shares]
+    self._children: list[_Child] = []
+    try:
+      packed = shipping.pack(open_share)
+    except Exception as error:
+      raise errors.InputError(
+        f"Environment {env.name} cannot be sent to a subprocess: {error}. Define its factory and "
+        "wrappers at the top level of a module, or set Gym.processes = 0."
+      ) from error
+    with contextlib.ExitStack() as cleanup:
+      cleanup.callback(self._dismiss)
+      self._children.extend(_Child(env, ids[rows], timeout_seconds) for rows in self._rows[1:])
+      self._local = cleanup.enter_context(open_first(ids[self._rows[0]], seed))
+      for child in self._children:
+        child.ask(packed, env.fields, env.info_keys, child.ids, seed)
+      self._gather()
+      self._cleanup = cleanup.pop_all()
+
+  def step(self, action: Mapping[str, np.ndarray]) -> base.Step:
+    for child, rows in zip(self._children, self._rows[1:], strict=True):
+      for path, array in child.board.action.items():
+        array[:] = action[path][rows]
+      child.ask()
+    ours = self._local.step({path: array[self._rows[0]] for path, array in action.items()})
+    self._gather()
+    boards = [child.board for child in self._children]
+    ends = {"reward": ours.reward, "terminated": ours.terminated, "truncated": ours.truncated}
+    return base.Step(
+      next_observation=_join(ours.next_observation, [board.successor for board in boards]),
+      valid=self._valid,
+      info=_join(ours.info, [board.info for board in boards]),
+      **_join(ends, [board.ends for board in boards]),
+    )
+
+  def render(self) -> np.ndarray:
+    return self._local.render()
+
+  def save(self) -> base.Arrays:
+    for child in self._children:
+      child.ask("save")
+    arrays = self._local.save()
+    for child in self._children:
+      arrays |= child.answer()
+    return arrays
+
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    for child in self._children:
+      numbers = set(map(str, child.ids))
+      child.ask("replay", {key: arrays[key] for key in arrays if key.split("/")[0] in numbers})
+    lost = self._local.replay(arrays)
+    episodes.warn_of_lost(self._name, sum(self._gather(), lost))
+
+  def close(self) -> None:
+    self._cleanup.close()
+
+  def _gather(self) -> list[Any]:
+    """Waits for every subprocess, and brings `observation` up to date."""
+    answers = [child.answer() for child in self._children]
+    theirs = [child.board.observation for child in self._children]
+    self.observation = _join(self._local.observation, theirs)
+    return answers
+
+  def _dismiss(self) -> None:
+    for child in self._children:
+      child.hang_up()
+    for child in self._children:
+      child.reap()
+
+
+def _join(first: base.Arrays, rest: list[base.Arrays]) -> base.Arrays:
+  return {key: np.concatenate([v, *(each[key] for each in rest)]) for key, v in first.items()}
+
+
+def _memory_file() -> Any:
+  """A file with no name, so that nothing is left behind however its users end."""
+  if hasattr(os, "memfd_create"):
+    return open(os.memfd_create("lockstep-environments"), "r+b")
+  return tempfile.TemporaryFile()
+
+
+def _serve() -> None:
+  """The subprocess: opens its share, and answers requests until the parent hangs up or dies."""
+  parent, pipe_descriptor, board_descriptor = map(int, sys.argv[2:])
+  # A pre-empted run needs its environments until it has saved.
+  for number in _STOP_SIGNALS:
+    signal.signal(number, signal.SIG_IGN)
+  signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+  threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+  pipe = connection.Connection(pipe_descriptor)
+  with contextlib.suppress(EOFError, ConnectionError):
+    packed, fields, keys, ids, seed = pickle.loads(pipe.recv_bytes())
+    try:
+      with _unpack(packed)(ids, seed) as copies:
+        _answer(pipe, copies, _Board(board_descriptor, fields, keys, len(ids)))
+    except errors.LockstepError as error:
+      pipe.send_bytes(pickle.dumps(error))
+
+
+def _unpack(packed: bytes) -> Opener:
+  try:
+    return shipping.unpack(packed)
+  except Exception as error:
+    raise errors.InputError(
+      f"A subprocess cannot load its environment: {episodes.explain(error)}. Put the environment "
+      "in a module that can be imported, or set Gym.processes = 0."
+    ) from error
+
+
+def _answer(pipe: connection.Connection, copies: episodes.Copies, board: _Board) -> None:
+  reply = b""
+  while True:
+    _fill(board.observation, copies.observation)
+    pipe.send_bytes(reply)
+    if request := pipe.recv_bytes():
+      method, *arguments = pickle.loads(request)
+      reply = pickle.dumps(getattr(copies, method)(*arguments))
+    else:
+      step, reply = copies.step(board.action), b""
+      _fill(board.successor, step.next_observation)
+      _fill(board.ends, step._asdict())
+      _fill(board.info, step.info)
+
+
+def _fill(targets: base.Arrays, sources: Mapping[str, Any]) -> None:
+  for key, target in targets.items():
+    target[:] = sources[key]
+
+
+def _end_with(parent: int) -> None:
+  """Ends this process once its parent is gone, even in the middle of a step."""
+  while os.getppid() == parent:
+    time.sleep(0.5)
+  os._exit(errors.EXIT_FAILED)
