@@ -1,0 +1,94 @@
+"""Runs the job: as a supervisor's child, or alone in the process that the user started."""
+
+import dataclasses
+import faulthandler
+import os
+import pkgutil
+import signal
+import threading
+from typing import TextIO
+
+from absl import logging
+
+from trainer import errors
+from trainer.cluster import logs, process, run_directory
+from trainer.cluster.plan import Plan
+from trainer.cluster.store import Store
+from trainer.cluster.task import Task
+from trainer.cluster.vitals import Outcome, Vitals
+
+STACKS_SIGNAL = signal.SIGUSR1
+STOPPED = "Stopped on request. Run the same command with --run_dir={} to go on."
+
+
+def run_alone(plan: Plan, vitals: Vitals, log: TextIO) -> Outcome:
+  """Runs a new generation of a job that has no other task. The caller holds the run's lock."""
+  generation = run_directory.claim_generation(plan.run_dir)
+  restarts = run_directory.count_start(plan.run_dir, generation)
+  ended = threading.Event()
+  watcher = threading.Thread(target=_watch, args=(plan, vitals, log, ended), daemon=True)
+  watcher.start()
+  try:
+    plan = dataclasses.replace(plan, generation=generation, restarts=restarts)
+    return _run_job(plan, vitals, log, store=None)
+  finally:
+    ended.set()
+    watcher.join()
+
+
+def _watch(plan: Plan, vitals: Vitals, log: TextIO, ended: threading.Event) -> None:
+  """Reports a stall. It ends nothing, since a lone process may be sitting at a breakpoint."""
+  pid_file = run_directory.PidFile(plan.run_dir, plan.layout.name)
+  clock, ticks, since = process.Clock(), -1, 0.0
+  while True:
+    pid_file.update(vitals.phase, parent=None, child=os.getpid())
+    now = clock.tick()
+    if vitals.ticks != ticks:
+      ticks, since = vitals.ticks, now
+    elif now - since > plan.stall_seconds:
+      since = float("inf")
+      logging.warning(
+        "No progress for %g s (Run.stall_seconds) during %r. The stacks are in %s.",
+        *(plan.stall_seconds, vitals.phase, log.name),
+      )
+      faulthandler.dump_traceback(log)
+    if ended.wait(0.5):
+      return pid_file.remove()
+
+
+def _run_job(plan: Plan, vitals: Vitals, log: TextIO, store: Store | None) -> Outcome:
+  faulthandler.enable(log)
+  faulthandler.register(STACKS_SIGNAL, log)
+  task = Task(
+    plan.layout,
+    vitals,
+    plan.generation,
+    plan.restarts,
+    plan.timeout_seconds,
+    plan.run_dir,
+    store,
+    shares_machine=plan.launched,
+  )
+  task.report("importing")
+  with logs.stderr_to_file():
+    job = pkgutil.resolve_name(plan.job)
+  task.report("starting")
+  status = job(plan.config, plan.run_dir, task)
+  # A worker that left while the chief was still exporting would look dead to TensorFlow.
+  task.coordinator.barrier("the end")
+  return Outcome(status, STOPPED.format(plan.run_dir) if status == errors.EXIT_PREEMPTED else "")
+
+
+def _run_supervised(plan: Plan, vitals: Vitals) -> Outcome:
+  is_chief = plan.layout.name == plan.layout.chief
+  quiet = plan.launched and not is_chief
+  log = logs.start(plan.run_dir, plan.layout.name, label=quiet, quiet=quiet)
+  # One request may carry a large model's weights over a slow link.
+  socket_seconds = max(3.0, plan.timeout_seconds / 4)
+  prefix = f"{plan.run}:{plan.generation}"
+  store = Store(plan.redis_url, prefix, plan.timeout_seconds, socket_seconds)
+  return _run_job(plan, vitals, log, store)
+
+
+if __name__ == "__main__":
+  process.run_as_child(_run_supervised)

@@ -1,0 +1,103 @@
+"""Logging to stderr and to RUN_DIR/logs/TASK.log."""
+
+import contextlib
+import logging
+import os
+import pathlib
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from absl import logging as absl_logging
+
+from trainer import errors
+from trainer.cluster import run_directory
+from trainer.cluster.vitals import Outcome
+
+_file: TextIO | None = None
+
+
+class _Console(logging.Handler):
+  """Writes plain lines to stderr, above the progress bar if there is one."""
+
+  def emit(self, record: logging.LogRecord) -> None:
+    if getattr(record, "file_only", False):
+      return
+    tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    above_bar = tqdm.external_write_mode(sys.stderr) if tqdm else contextlib.nullcontext()
+    # The terminal may be gone, or the reader of a pipe, and the run must still be saved.
+    with contextlib.suppress(OSError), above_bar:
+      sys.stderr.write(self.format(record) + "\n")
+      sys.stderr.flush()
+
+
+class _File(logging.StreamHandler):
+  def handleError(self, record: logging.LogRecord) -> None:
+    if not isinstance(sys.exception(), OSError):  # Whoever saves next reports a full disk.
+      super().handleError(record)
+
+
+def start(run_dir: pathlib.Path, name: str, label: bool = False, quiet: bool = False) -> TextIO:
+  """Sends all of this process's logging to stderr and the task's file, and returns the file.
+
+  Args:
+    run_dir: the run directory.
+    name: the task. A parent and its child append to the same file.
+    label: whether lines on stderr begin with the task's name.
+    quiet: whether stderr gets only warnings and errors.
+  """
+  global _file
+  path = run_dir / "logs" / f"{run_directory.file_name(name)}.log"
+  _file = path.open("a", encoding="utf-8", errors="backslashreplace")
+  to_file = _File(_file)
+  to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname).1s %(message)s"))
+  console = _Console(logging.WARNING if quiet else logging.INFO)
+  console.setFormatter(logging.Formatter(f"[{name}] " * label + "%(message)s"))
+  logging.basicConfig(handlers=[console, to_file], level=logging.WARNING, force=True)
+  absl_logging.set_verbosity(absl_logging.INFO)
+  # Other libraries narrate at the level that we report at.
+  logging.getLogger().setLevel(logging.WARNING)
+  absl_logging.get_absl_logger().setLevel(logging.INFO)
+  return _file
+
+
+def detail(message: str) -> None:
+  """Logs to the file alone."""
+  absl_logging.info("%s", message, extra={"file_only": True})
+
+
+def describe(outcome: Outcome) -> str:
+  if not outcome.failed:
+    return outcome.message
+  where = f" on {outcome.task}" if outcome.task else ""
+  gap = "\n" if outcome.message.startswith("Traceback") else " "
+  return f"Error{where}:{gap}{outcome.message}"
+
+
+def conclude(outcome: Outcome) -> int:
+  """Shows how the run ended, and returns its exit status."""
+  if text := describe(outcome):
+    level = logging.INFO if outcome.status == errors.EXIT_DONE else logging.ERROR
+    if _file:
+      logging.getLogger("absl").log(level, "%s", text)
+    else:
+      print(text, file=sys.stderr)
+  return outcome.status
+
+
+@contextlib.contextmanager
+def stderr_to_file() -> Iterator[None]:
+  """Diverts stderr to the log file, for native libraries that no setting silences as they load."""
+  if _file is None:
+    yield
+    return
+  sys.stderr.flush()
+  original = os.dup(2)
+  os.dup2(_file.fileno(), 2)
+  try:
+    yield
+  finally:
+    with contextlib.suppress(OSError):
+      sys.stderr.flush()
+    os.dup2(original, 2)
+    os.close(original)

@@ -1,0 +1,82 @@
+"""Everything that a process must know to play its part, as handed down from parent to child."""
+
+import dataclasses
+import json
+import pathlib
+import pkgutil
+from typing import Self
+
+from trainer import errors
+from trainer.cluster import task
+from trainer.cluster.layout import Layout
+from trainer.config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+  """One task of one launch.
+
+  Attributes:
+    job: "module:function" that takes (config, run_dir, task) and returns 0 or 75. Only the process
+      that runs it imports it.
+    finished: "module:function" that takes (config, run_dir) and says whether the run is complete.
+      Supervisors import it, so it must be light.
+    config: the configuration.
+    run_dir: the run directory, which exists.
+    layout: the tasks, and which one this is.
+    redis_url: where they meet. It may hold a password, so a plan is never logged or saved.
+    run: the name that this run's keys have in Redis.
+    launched: whether a launcher started all tasks on this machine, and speaks for them.
+    timeout_seconds: Run.timeout_seconds.
+    stall_seconds: Run.stall_seconds.
+    max_restarts: Run.max_restarts.
+    generation: for a child, its generation.
+    restarts: for a child, how many generations came before.
+  """
+
+  job: str
+  finished: str
+  config: Config = dataclasses.field(repr=False)
+  run_dir: pathlib.Path
+  layout: Layout = dataclasses.field(default_factory=Layout)
+  redis_url: str = dataclasses.field(default="", repr=False)
+  run: str = ""
+  launched: bool = False
+  timeout_seconds: float = task.TIMEOUT_SECONDS
+  stall_seconds: float = task.STALL_SECONDS
+  max_restarts: int = task.MAX_RESTARTS
+  generation: str = ""
+  restarts: int = 0
+
+  def is_finished(self) -> bool:
+    return pkgutil.resolve_name(self.finished)(self.config, self.run_dir)
+
+  def to_json(self) -> str:
+    return json.dumps(dataclasses.asdict(self), default=str)
+
+  @classmethod
+  def from_json(cls, text: str) -> Self:
+    fields = json.loads(text)
+    fields["config"] = Config(**{key: tuple(value) for key, value in fields["config"].items()})
+    fields["run_dir"] = pathlib.Path(fields["run_dir"])
+    fields["layout"] = Layout(**fields["layout"])
+    return cls(**fields)
+
+
+def read_limits(config: Config) -> dict[str, float]:
+  """Checks the configuration's syntax, and returns the plan's fields that it sets."""
+  config.check()
+  limits = {
+    "timeout_seconds": config.peek("Run.timeout_seconds", task.TIMEOUT_SECONDS),
+    "stall_seconds": config.peek("Run.stall_seconds", task.STALL_SECONDS),
+    "max_restarts": config.peek("Run.max_restarts", task.MAX_RESTARTS),
+  }
+  for name, value in limits.items():
+    if name == "max_restarts":
+      valid, rule = type(value) is int and value >= 0, "a whole number from 0"
+    else:
+      valid = type(value) in (int, float) and 1 <= value <= 1e6
+      rule = "a number of seconds from 1 to 1000000"
+    if not valid:
+      raise errors.InputError(f"Run.{name} is {value!r}, but must be {rule}.")
+  return limits

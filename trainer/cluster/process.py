@@ -1,0 +1,174 @@
+"""Starting, watching and ending processes, and the signals that ask them to stop."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import psutil
+
+from trainer import errors
+from trainer.cluster.plan import Plan
+from trainer.cluster.vitals import Outcome, Vitals
+
+POLL_SECONDS = 0.1
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_VARIABLE = "LOCKSTEP_PLAN"
+_PR_SET_PDEATHSIG = 1
+
+
+class Clock:
+  """Seconds that this process has been awake, so that a pause of its own blames nobody else."""
+
+  def __init__(self, longest_step: float = 3.0):
+    self.now = 0.0
+    self._longest_step = longest_step
+    self._last = time.monotonic()
+
+  def tick(self) -> float:
+    last, self._last = self._last, time.monotonic()
+    self.now += min(self._last - last, self._longest_step)
+    return self.now
+
+
+def back_off(failures: int) -> float:
+  """Returns the seconds to wait after so many failures in a row: 0, 0.5, 1, 2 and so on to 30."""
+  return 0.0 if failures <= 1 else min(30.0, 2.0 ** min(failures - 3, 5))
+
+
+def stop_on_signals(vitals: Vitals) -> None:
+  """Makes SIGTERM and SIGINT set `vitals.stop`. A second Ctrl-C ends the process at once."""
+  interrupts = []
+
+  def handle(number: int, _: Any) -> None:
+    vitals.stop = True
+    if number == signal.SIGINT:
+      interrupts.append(time.monotonic())
+      # A wrapper that passes signals on makes one Ctrl-C arrive twice.
+      if interrupts[-1] - interrupts[0] > 1.0:
+        os._exit(errors.EXIT_FAILED)
+
+  for number in _STOP_SIGNALS:
+    signal.signal(number, handle)
+  signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+
+
+class Process:
+  """A process that ends with this one, and that ignores requests to stop until it is ready to."""
+
+  def __init__(self, command: Sequence[str], **options: Any):
+    parent = os.getpid()
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+    def prepare() -> None:
+      # The mask outlasts exec. Ours lift it once they have handlers; redis-server never does.
+      signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+      if prctl:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+      if os.getppid() != parent:
+        os._exit(errors.EXIT_FAILED)
+
+    self.popen = subprocess.Popen(command, preexec_fn=prepare, **options)
+    self.pid = self.popen.pid
+    self._handle = psutil.Process(self.pid)
+    self._clock = Clock()
+    self._last_awake = 0.0
+
+  def frozen_seconds(self) -> float:
+    """Returns for how long every call has found the process stopped, as by SIGSTOP."""
+    now = self._clock.tick()
+    with contextlib.suppress(psutil.Error):
+      if self._handle.status() == psutil.STATUS_STOPPED:
+        return now - self._last_awake
+    self._last_awake = now
+    return 0.0
+
+  def how_it_died(self) -> str | None:
+    """Returns None while the process lives."""
+    code = self.popen.poll()
+    if code is None:
+      return None
+    if code >= 0:
+      return f"exited with status {code}"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+  def kill(self) -> None:
+    """Ends the process and all that it started."""
+    if self.popen.poll() is None:
+      family = []
+      with contextlib.suppress(psutil.Error):
+        family = self._handle.children(recursive=True)
+      self.popen.kill()
+      _kill_all(family)
+      # A process that hangs in a driver or on a dead mount cannot be ended, or waited for.
+      with contextlib.suppress(subprocess.TimeoutExpired):
+        self.popen.wait(10)
+
+
+def _kill_all(processes: Sequence[psutil.Process]) -> None:
+  for process in processes:
+    with contextlib.suppress(psutil.Error):
+      process.kill()
+
+
+class Child(Process):
+  """One of our modules, run with a plan and with vitals that we can read."""
+
+  def __init__(self, module: str, plan: Plan, environ: Mapping[str, str] | None = None):
+    self._file = _memory_file()
+    descriptor = self._file.fileno()
+    self._file.truncate(ctypes.sizeof(Vitals))
+    self.vitals = Vitals.attach(descriptor)
+    self.vitals.report("starting")
+    self.vitals_path = f"/proc/{os.getpid()}/fd/{descriptor}"
+    self.name = plan.layout.name
+    # Other users can read a command line but not an environment. The name is there only for ps.
+    handed_down = {_VARIABLE: json.dumps([plan.to_json(), descriptor, sys.path], default=str)}
+    super().__init__(
+      [sys.executable, "-m", module, self.name],
+      env={**(environ or {}), **os.environ, **handed_down},
+      pass_fds=[descriptor],
+      stdin=subprocess.DEVNULL,
+    )
+
+  def outcome(self) -> Outcome | None:
+    """Returns None while it runs. One that died without a word is lost."""
+    death = self.how_it_died()
+    if death is None:
+      return None
+    message = f"{self.name} {death} during {self.vitals.phase!r}"
+    return self.vitals.outcome or Outcome(errors.EXIT_FAILED, message, self.name, lost=True)
+
+
+def _memory_file() -> Any:
+  if sys.platform == "linux":
+    return os.fdopen(os.memfd_create("lockstep"), "r+b")
+  return tempfile.TemporaryFile()
+
+
+def run_as_child(play: Callable[[Plan, Vitals], Outcome]) -> NoReturn:
+  """The other end of `Child`: plays the part that the parent handed down, and exits."""
+  text, descriptor, sys.path[:] = json.loads(os.environ.pop(_VARIABLE))
+  plan, vitals = Plan.from_json(text), Vitals.attach(descriptor)
+  os.close(descriptor)
+  stop_on_signals(vitals)
+  try:
+    outcome = play(plan, vitals)
+  except BaseException as error:
+    outcome = Outcome.of_error(error, plan.layout.name)
+  vitals.end(outcome)
+  _kill_all(psutil.Process().children(recursive=True))
+  for stream in (sys.stdout, sys.stderr):
+    with contextlib.suppress(OSError):
+      stream.flush()
+  # After the death of a peer, TensorFlow aborts or hangs in an ordinary exit.
+  os._exit(outcome.status)

@@ -1,0 +1,103 @@
+"""Chooses a task's devices and builds its distribution strategy."""
+
+import signal
+import threading
+
+import tensorflow as tf
+from tensorflow.core.protobuf import coordination_config_pb2
+from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.eager import context
+
+from trainer.cluster.coordinator import Coordinator
+from trainer.cluster.layout import Layout
+
+
+def create(
+  layout: Layout,
+  coordinator: Coordinator,
+  timeout_seconds: float,
+  shares_machine: bool,
+  cpu_devices: int | None,
+) -> tf.distribute.Strategy:
+  """See `Task.strategy`. With `shares_machine`, all tasks are here and the workers divide GPUs."""
+  workers = len(layout.workers)
+  gpus = tf.config.get_visible_devices("GPU")
+  is_worker = layout.role == "worker"
+  own = gpus
+  if cpu_devices or (shares_machine and not is_worker):
+    own = []
+  elif shares_machine:
+    own = [gpus[index] for index in gpu_share(len(gpus), workers, layout.index)]
+  if own != gpus:
+    tf.config.set_visible_devices(own, "GPU")
+  crowded = shares_machine and 0 < len(gpus) < workers
+  if crowded:
+    for gpu in own:
+      tf.config.experimental.set_memory_growth(gpu, True)
+  if cpu_devices:
+    tf.config.set_logical_device_configuration(
+      tf.config.list_physical_devices("CPU")[0],
+      [tf.config.LogicalDeviceConfiguration()] * cpu_devices,
+    )
+
+  kind, count = ("GPU", len(own)) if own else ("CPU", cpu_devices or 1)
+  if not is_worker or workers * count == 1:
+    return tf.distribute.get_strategy()
+  if workers == 1:
+    return tf.distribute.MirroredStrategy([f"/{kind}:{index}" for index in range(count)])
+  # This also lines the workers up, so that TensorFlow never has to wait for a slow starter.
+  coordinator.reduce("their devices", f"{count} {kind}", "same")
+  return _join_workers(layout, timeout_seconds, kind, count, crowded)
+
+
+def gpu_share(gpus: int, workers: int, rank: int) -> list[int]:
+  """Returns a worker's GPUs: an equal number each, or one to share if there are too few."""
+  if 0 < gpus < workers:
+    return [rank % gpus]
+  each = gpus // workers
+  return list(range(rank * each, (rank + 1) * each))
+
+
+def _join_workers(
+  layout: Layout, timeout_seconds: float, kind: str, count: int, crowded: bool
+) -> tf.distribute.Strategy:
+  # Whatever the scheduler calls them, TensorFlow sees one job, whose task numbers are our ranks.
+  resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+    tf.train.ClusterSpec({"worker": list(layout.workers.values())}),
+    task_type="worker",
+    task_id=layout.index,
+    num_accelerators={"GPU": count if kind == "GPU" else 0},
+    rpc_layer="grpc",
+  )
+  milliseconds = int(1000 * timeout_seconds)
+  context.context().configure_coordination_service(
+    service_type="standalone",
+    service_leader="/job:worker/replica:0/task:0",
+    cluster_register_timeout_in_ms=milliseconds,
+    heartbeat_timeout_in_ms=milliseconds,
+    coordinated_jobs=[
+      coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=len(layout.workers))
+    ],
+  )
+  # NCCL refuses two ranks on one GPU.
+  ways = tf.distribute.experimental.CommunicationImplementation
+  options = tf.distribute.experimental.CommunicationOptions(
+    implementation=ways.RING if crowded else ways.AUTO
+  )
+
+  extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
+  find_devices = extended._initialize_local_devices
+  on_sigterm = signal.getsignal(signal.SIGTERM)
+  if kind == "CPU":
+    # The strategy takes one CPU device per worker, and has no argument to say otherwise.
+    extended._initialize_local_devices = lambda self, resolver, worker: (
+      tuple(f"{worker}/device:CPU:{index}" for index in range(count)),
+      "CPU",
+    )
+  try:
+    return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+  finally:
+    extended._initialize_local_devices = find_devices
+    # The coordination service takes SIGTERM for itself.
+    if threading.current_thread() is threading.main_thread():
+      signal.signal(signal.SIGTERM, on_sigterm)

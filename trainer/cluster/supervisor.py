@@ -1,0 +1,262 @@
+"""A task's parent process. It runs the job in a child, and restarts it together with the others.
+
+It never imports TensorFlow, which cannot go on in a process that has lost a peer.
+"""
+
+import contextlib
+import dataclasses
+import os
+import time
+
+from absl import logging
+
+from trainer import errors
+from trainer.cluster import child, leader, logs, process, run_directory
+from trainer.cluster.leader import SUSPECT_SECONDS
+from trainer.cluster.plan import Plan
+from trainer.cluster.roll_call import Orders, Report, RollCall
+from trainer.cluster.store import Store
+from trainer.cluster.vitals import Outcome, Vitals
+
+
+class Supervisor:
+  """Keeps one task in step with the chief's orders until the run ends."""
+
+  def __init__(self, plan: Plan, vitals: Vitals, failure: Outcome | None = None):
+    """Prepares to supervise.
+
+    Args:
+      plan: the task.
+      vitals: this process's own.
+      failure: an error that was found before any child ran, which the others must hear of.
+    """
+    self._plan = plan
+    self._vitals = vitals
+    self._name = plan.layout.name
+    self._is_worker = plan.layout.role == "worker"
+    self._store = Store(plan.redis_url, plan.run, plan.timeout_seconds, socket_seconds=2.0)
+    self._roll = RollCall(self._store, plan.layout)
+    is_chief = self._name == plan.layout.chief
+    self._leader = leader.Leader(plan, self._store, self._roll) if is_chief else None
+    self._report = Report(outcome=failure)
+    self._pid_file = run_directory.PidFile(plan.run_dir, self._name)
+    self._child: process.Child | None = None
+    self._generation = ""
+    self._clock = process.Clock()
+    self._began: dict[str, float] = {}
+    self._warned: set[str] = set()
+    self._earlier_saves = 0
+    self._failures = 0
+    self._saves_forgiven = 0
+
+  def run(self) -> Outcome:
+    """Returns how the run ended. No child is left."""
+    try:
+      outcome = None
+      while outcome is None:
+        try:
+          outcome = self._step()
+        except errors.LockstepError as error:
+          outcome = Outcome.of_error(error, self._name)
+      self._leave(outcome)
+      return outcome
+    finally:
+      self._end_child()
+      self._pid_file.remove()
+
+  def _step(self) -> Outcome | None:
+    self._clock.tick()
+    self._check_child()
+    orders = self._leader.orders if self._leader else self._roll.orders
+    outage = ""
+    try:
+      self._roll.exchange(orders if self._leader else self._report)
+      if self._leader:
+        self._leader.decide(self._report, self._vitals.saves)
+      else:
+        orders = self._roll.orders
+    except errors.PeerLostError as error:
+      outage = str(error)
+    if outcome := orders.outcome or self._check_contact(outage):
+      return outcome
+    self._obey(orders)
+    self._pid_file.update(
+      self._report.phase,
+      parent=os.getpid(),
+      child=self._child and self._child.pid,
+      generation=self._generation,
+      vitals=self._child and self._child.vitals_path,
+    )
+    time.sleep(process.POLL_SECONDS if self._child else process.POLL_SECONDS / 4)
+    return None
+
+  def _lasted(self, condition: str, holds: bool) -> float:
+    """Returns for how many seconds a condition has held at every call."""
+    if not holds:
+      self._began.pop(condition, None)
+      return 0.0
+    return self._clock.now - self._began.setdefault(condition, self._clock.now)
+
+  def _check_child(self) -> None:
+    """Brings the report up to date, and ends a child that is frozen or stuck."""
+    report, plan = self._report, self._plan
+    if self._child:
+      vitals = self._child.vitals
+      self._vitals.stop |= vitals.stop
+      stalled = self._lasted("stall", vitals.ticks == report.ticks)
+      report.phase, report.ticks = vitals.phase, vitals.ticks
+      outcome = self._child.outcome()
+      if not outcome and self._child.frozen_seconds() > plan.timeout_seconds:
+        outcome = self._lost(f"was frozen for {plan.timeout_seconds:g} s (Run.timeout_seconds)")
+      elif not outcome and stalled > plan.stall_seconds:
+        self._child.popen.send_signal(child.STACKS_SIGNAL)
+        time.sleep(0.3)
+        outcome = self._lost(
+          f"made no progress for {plan.stall_seconds:g} s (Run.stall_seconds; see its log's stacks)"
+        )
+      self._vitals.saves = self._earlier_saves + vitals.saves
+      if outcome:
+        self._end_child(outcome)
+    report.stop = self._vitals.stop
+
+  def _lost(self, what: str) -> Outcome:
+    message = f"{self._name} {what} during {self._report.phase!r}"
+    return Outcome(errors.EXIT_FAILED, message, self._name, lost=True)
+
+  def _end_child(self, outcome: Outcome | None = None) -> None:
+    if not self._child:
+      return
+    outcome = outcome or self._child.outcome()
+    self._child.kill()
+    outcome = self._child.vitals.outcome or outcome
+    self._earlier_saves = self._vitals.saves = self._earlier_saves + self._child.vitals.saves
+    self._child = None
+    self._began.pop("stall", None)
+    self._report.outcome, self._report.phase = outcome, "ended"
+    if outcome and outcome.echo:
+      logs.detail(f"Lost touch with the others: {outcome.message}")
+    elif outcome and outcome.lost:
+      logging.warning("%s.", outcome.message)
+
+  def _check_contact(self, outage: str) -> Outcome | None:
+    """Names whoever is silent. Returns an outcome if there is no point in waiting any longer."""
+    plan, own = self._plan, self._report.outcome
+    groups = self._leader.awaited() if self._leader else [[plan.layout.chief]]
+    silences = {", ".join(group): min(map(self._roll.silence, group)) for group in groups}
+    redis = f"Redis at {self._store.address}"
+    if seconds := self._lasted("outage", bool(outage)):
+      silences = {redis: seconds}
+    patience = min(SUSPECT_SECONDS, plan.timeout_seconds / 2)
+    suspects = {who for who, seconds in silences.items() if seconds > patience}
+    if news := suspects - self._warned:
+      logging.warning(
+        "No sign of life from %s; waiting up to %g s.",
+        ", ".join(sorted(news)),
+        plan.timeout_seconds,
+      )
+    self._warned = suspects
+    if not suspects:
+      return None
+    if own and own.fatal:
+      return own
+    if self._lasted("finished", True) > 1.0 or news:
+      self._lasted("finished", False)
+      if plan.is_finished():
+        return Outcome(errors.EXIT_DONE)
+    if self._vitals.stop and not (self._child and self._is_worker):
+      return Outcome(errors.EXIT_PREEMPTED, child.STOPPED.format(plan.run_dir))
+    if max(silences.values()) <= plan.timeout_seconds:
+      return None
+    hint = outage or "Check that it runs, with the same workers in TF_CONFIG and the same Redis."
+    return Outcome(
+      errors.EXIT_FAILED,
+      f"No sign of life from {', '.join(sorted(suspects))} for {plan.timeout_seconds:g} s "
+      f"(Run.timeout_seconds), during {self._report.phase!r}. {hint}",
+      self._name,
+    )
+
+  def _obey(self, orders: Orders) -> None:
+    report = self._report
+    if orders.generation != self._generation:
+      self._end_child()
+      self._generation, report.phase = orders.generation, "waiting"
+      self._began.pop("unshared", None)
+      if orders.go and self._is_worker and not report.outcome:
+        # The generation began with an earlier supervisor's child, which this one cannot replace.
+        report.phase = "starting"
+        report.outcome = self._lost("came back with a new supervisor")
+    if not orders.generation or (report.outcome and report.outcome.fatal):
+      return
+    if report.generation != orders.generation and not self._sees(orders.generation):
+      return
+    report.generation = orders.generation
+    if orders.go and (report.phase == "waiting" or self._may_retry(orders)):
+      plan = dataclasses.replace(self._plan, generation=orders.generation, restarts=orders.restarts)
+      self._child = process.Child(child.__name__, plan)
+      report.outcome, report.phase = None, "starting"
+    if self._child:
+      self._child.vitals.live_actors = orders.live_actors
+      if orders.stop or self._vitals.stop:
+        self._child.vitals.stop = True
+
+  def _sees(self, generation: str) -> bool:
+    """Checks that our run directory is the chief's. Actors need not share it."""
+    plan = self._plan
+    if plan.layout.role == "actor" or run_directory.current_generation(plan.run_dir) == generation:
+      return True
+    if self._lasted("unshared", True) > min(SUSPECT_SECONDS, plan.timeout_seconds / 2):
+      error = errors.InputError(
+        f"{self._name} does not see what {plan.layout.chief} wrote to its run directory in "
+        f"{plan.run_dir}. --run_dir must be one directory, on a file system that they all share."
+      )
+      self._report.outcome = Outcome.of_error(error, self._name)
+    return False
+
+  def _may_retry(self, orders: Orders) -> bool:
+    """Whether it is time to restart an actor or the evaluator, which the workers need not know."""
+    outcome = self._report.outcome
+    if self._is_worker or orders.stop or not (outcome and outcome.lost):
+      return False
+    if orders.saves != self._saves_forgiven:
+      self._saves_forgiven, self._failures = orders.saves, 0
+    if self._failures >= self._plan.max_restarts:
+      self._report.outcome = leader.given_up(outcome, self._plan.max_restarts)
+      return False
+    if self._lasted("down", True) < process.back_off(self._failures + 1):
+      return False
+    self._lasted("down", False)
+    self._failures += 1
+    return True
+
+  def _leave(self, outcome: Outcome) -> None:
+    """Makes sure that the others hear of the end, and lets the child finish if that is of use."""
+    if self._child:
+      self._child.vitals.stop = True
+      if self._is_worker and outcome.failed:
+        self._end_child()
+    with contextlib.suppress(errors.LockstepError):
+      if self._leader:
+        self._leader.orders.outcome = outcome
+        deadline = time.monotonic() + SUSPECT_SECONDS
+        self._roll.exchange(self._leader.orders)
+        while not self._leader.all_have_left() and time.monotonic() < deadline:
+          time.sleep(process.POLL_SECONDS / 4)
+          self._roll.exchange(self._leader.orders)
+        self._leader.discard_keys()
+      else:
+        self._roll.exchange(dataclasses.replace(self._report, outcome=outcome, gone=True))
+    deadline = time.monotonic() + (2.0 if outcome.failed else self._plan.timeout_seconds)
+    while self._child and not self._child.outcome() and time.monotonic() < deadline:
+      time.sleep(process.POLL_SECONDS / 4)
+
+
+def _run_launched(plan: Plan, vitals: Vitals) -> Outcome:
+  logs.start(plan.run_dir, plan.layout.name, quiet=True)
+  outcome = Outcome(errors.EXIT_DONE) if plan.is_finished() else Supervisor(plan, vitals).run()
+  if text := logs.describe(outcome):
+    logs.detail(text)
+  return outcome
+
+
+if __name__ == "__main__":
+  process.run_as_child(_run_launched)
