@@ -23,6 +23,7 @@ _UNIONS = (typing.Union, types.UnionType)
 _MISSING = re.compile(
   r"Required bindings for `(?P<name>.+?)` not provided in config: (?P<parameters>\[.*?\])"
 )
+_REFUSAL = re.compile(r"(\w+\.\w+ = .+: .+)\n  In call to configurable")
 _UNSUPPLIED = re.compile(
   r"No values supplied by Gin or caller for arguments: (?P<parameters>\[.*?\])"
   r".*?In call to configurable '(?P<name>.+?)'",
@@ -38,7 +39,10 @@ def require(condition: object, setting: str, value: Any, rule: str) -> None:
 
 @contextlib.contextmanager
 def building() -> abc.Iterator[None]:
-  """Turns Gin's complaints into InputErrors, and takes Gin's additions off our own errors."""
+  """Turns Gin's complaints into InputErrors, and takes Gin's additions off our own errors.
+
+  A configurable that cannot import `require` may raise a ValueError in its words instead.
+  """
   try:
     yield
   except LockstepError as error:
@@ -47,6 +51,10 @@ def building() -> abc.Iterator[None]:
     while "ExceptionProxy" in type(original).__str__.__qualname__ and original.__context__:
       original = original.__context__
     raise original from original.__cause__
+  except ValueError as error:
+    if refusal := _REFUSAL.match(str(error)):
+      raise InputError(refusal[1]) from None
+    raise
   except (RuntimeError, TypeError) as error:
     found = _MISSING.match(str(error)) or _UNSUPPLIED.search(str(error))
     if not found:

@@ -35,6 +35,7 @@ _UNTIDY = re.compile(
 _HINTS = (
   (r"[\u2018-\u201f\u00ab\u00bb\u00b4`]", "Replace the curly quotes with straight ones."),
   (r"[\u2010-\u2015\u2212]", "Replace the typographic dash with a plain '-'."),
+  (r"[\x00-\x08\x0e-\x1f]", "Remove the control characters, such as a terminal's colour codes."),
   (r"^(<{7}|={7}|>{7})", "The file holds an unresolved merge conflict."),
   (r"^(//|;)", "A comment starts with '#'."),
   (r"^include\b", "Put the path in quotes: include 'gin/base.gin'."),
