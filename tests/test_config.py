@@ -32,13 +32,18 @@ def toy_bonus(scale: float = 1.0):
   return scale
 
 @gin.configurable
-def toy_idle(scale: float = 1.0):
+def toy_idle(scale: float = 1):
   return scale
 
 @gin.configurable
 class ToyCloning:
   def __init__(self, net: Callable = ToyNet, weight: float = 1.0):
     self.hidden = net(outputs=2)
+
+@gin.configurable
+class ToyChild(ToyCloning):
+  def __init__(self, **options):
+    super().__init__(**options)
 
 @gin.configurable
 class ToyMine:
@@ -289,6 +294,14 @@ def test_configurables_called_later_are_accepted(home):
 def test_a_macro_is_evaluated_in_its_own_scope(base):
   params = ("M = @toy_idle()", "M/toy_idle.scale = 4", "ToyRun.rate = %M")
   assert build([base], *params).rate == 4
+
+
+def test_a_subclass_passes_bindings_on_to_its_base(base):
+  child = "ToyRun.algorithm = @ToyChild"
+  assert build([base], child).algorithm.hidden == (8, 8)
+  assert "ToyChild has no parameter 'wieght'" in refusal(
+    build, [base], child, "ToyChild.wieght = 1"
+  )
 
 
 def test_building_gives_plain_errors(base):

@@ -8,6 +8,7 @@ import typing
 from collections import abc
 from typing import Any
 
+from trainer.config import registry
 from trainer.config.values import Macro, Reference, as_text
 from trainer.errors import InputError, LockstepError
 
@@ -56,6 +57,12 @@ def building() -> abc.Iterator[None]:
       raise InputError(refusal[1]) from None
     raise
   except (RuntimeError, TypeError) as error:
+    # Gin lets anything be bound on a configurable that takes **kwargs.
+    if stray := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+      for (_, selector), given in registry.calls().items():
+        if stray[1] in given and stray[1] not in registry.parameters(selector):
+          name = registry.short_names()[selector]
+          raise InputError(f"{name} has no parameter '{stray[1]}'. Correct its binding.") from None
     found = _MISSING.match(str(error)) or _UNSUPPLIED.search(str(error))
     if not found:
       raise
@@ -64,18 +71,6 @@ def building() -> abc.Iterator[None]:
       f"{' and '.join(settings)} must be set, in a Gin file or with"
       f' --gin_param="{settings[0]} = ...".'
     ) from None
-
-
-def parameters_of(configurable: Any) -> dict[str, inspect.Parameter]:
-  """The named parameters of a function or class, with annotations evaluated where they can be."""
-  try:
-    signature = inspect.signature(configurable)
-  except (TypeError, ValueError):
-    return {}
-  with contextlib.suppress(Exception):  # An annotation may name what only a type checker imports.
-    signature = inspect.signature(configurable, eval_str=True)
-  variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-  return {name: p for name, p in signature.parameters.items() if p.kind not in variadic}
 
 
 def conform(value: Any, parameter: inspect.Parameter, setting: str) -> Any:

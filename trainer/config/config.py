@@ -119,7 +119,11 @@ def bindings() -> dict[str, str]:
   """
   usage = _loaded.usage or Usage(_loaded.history, _loaded.names)
   displaced = {binding.key for binding, _ in usage.displaced}
-  found = {f"{_loaded.names[s]}.{p}": values.as_text(v) for (s, p), v in usage.defaults.items()}
+  found = {}
+  for (selector, name), value in usage.defaults.items():
+    key, declared = f"{_loaded.names[selector]}.{name}", registry.parameters(selector).get(name)
+    # Converted like a binding, so that a default reads the same once it has been dumped and loaded.
+    found[key] = values.as_text(checks.conform(value, declared, key) if declared else value)
   for binding in _loaded.history:
     if binding.parameter and binding.key not in displaced:
       found[_loaded.short_key(binding)] = _loaded.texts[binding.key]

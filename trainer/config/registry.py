@@ -1,13 +1,12 @@
 """What we need of Gin's registry and its record of calls, which it offers no public way to read."""
 
+import contextlib
 import inspect
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from gin import config as gin_config
-
-from trainer.config import checks
 
 # The parameters that Gin or a default supplied, for each (scope, selector) that has been called.
 Calls = dict[tuple[str, str], dict[str, Any]]
@@ -42,9 +41,21 @@ def parameters(selector: str) -> dict[str, inspect.Parameter]:
   entry = gin_config._REGISTRY[selector]
   return {
     name: parameter
-    for name, parameter in checks.parameters_of(entry.wrapped).items()
+    for name, parameter in _signature(entry.wrapped).items()
     if name in (entry.allowlist or [name]) and name not in (entry.denylist or [])
   }
+
+
+def _signature(configurable: Any) -> dict[str, inspect.Parameter]:
+  """The named parameters of a function or class, with annotations evaluated where they can be."""
+  try:
+    signature = inspect.signature(configurable)
+  except (TypeError, ValueError):
+    return {}
+  with contextlib.suppress(Exception):  # An annotation may name what only a type checker imports.
+    signature = inspect.signature(configurable, eval_str=True)
+  variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+  return {name: p for name, p in signature.parameters.items() if p.kind not in variadic}
 
 
 def selector_of(value: Any) -> str | None:
