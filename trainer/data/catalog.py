@@ -1,20 +1,25 @@
-"""Turns the paths that a user gives into datasets."""
+"""Turns the paths that a user gives into datasets, converting other formats on the way."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
-from trainer.data import files, format
+from absl import logging
+
+from trainer.data import convert, files, format, tfrecord
 from trainer.data.format import Dataset
+from trainer.data.importers import discover, native
+from trainer.data.importers.source import Source
 from trainer.data.options import ImportOptions, select
 from trainer.errors import InputError
 
-__all__ = ["ImportOptions", "resolve", "select"]
+__all__ = ["ImportOptions", "import_to", "resolve", "select"]
 
 
 def resolve(
-  paths: str | Sequence[str],
+  paths: discover.Paths,
   *,
   options: ImportOptions,
   cache_dir: str | None,
@@ -22,12 +27,114 @@ def resolve(
   setting: str = "Records.paths",
   progress: Callable[[], None] | None = None,
 ) -> list[Dataset]:
-  """The datasets at `paths`, each narrowed to the fields that `options` chooses."""
-  found: dict[str, None] = {}
-  for pattern in [paths] if isinstance(paths, str | os.PathLike) else paths:
-    matches = files.match(files.normal(pattern))
-    if not matches:
-      raise InputError(f"{setting}: nothing is at {pattern}.")
-    found.update((m if files.is_dir(m) else os.path.dirname(m), None) for m in matches)
-  datasets = [format.Dataset.open(path) for path in found if split == "train"]
-  return [dataclasses.replace(d, fields=select(d.fields, options)) for d in datasets]
+  """The datasets at `paths`, each narrowed to the fields that `options` chooses.
+
+  Args:
+    paths: a path or glob, or a list of them.
+    options: what to take from the data.
+    cache_dir: where conversions are kept; by default `lockstep` in the user's cache directory.
+    split: "validation" gives only the validation splits that RLDS sources have files for.
+    setting: what messages should call `paths`.
+    progress: called often while converting, or waiting for another process to convert.
+  """
+  progress = progress or (lambda: None)
+  cache_dir = _cache_directory(cache_dir)
+  datasets, named = [], []
+  for source in discover.sources(paths, options, split, setting, cache_dir):
+    dataset = _in_place(source, progress) or _cached(source, cache_dir, progress)
+    _report_losses(dataset)
+    if dataset.steps:
+      fields = select(dataset.fields, options)
+      statistics = {path: value for path, value in dataset.statistics.items() if path in fields}
+      datasets.append(dataclasses.replace(dataset, fields=fields, statistics=statistics))
+      named.append((source.paths[0], fields))
+  if split == "train" and not datasets:
+    raise InputError(f"{setting}: {paths} holds no episodes.")
+  format.check_agreement(named)
+  return datasets
+
+
+def import_to(
+  paths: discover.Paths, out: str | os.PathLike[str], options: ImportOptions
+) -> Dataset:
+  """Converts everything at `paths` into one new dataset in `out`, resuming if it was stopped."""
+  out = files.normal(out)
+  sources = [s for s in discover.sources(paths, options, "train", "import", out) if s.paths]
+  if not sources:
+    raise InputError(f"import: {paths} holds no episodes.")
+  for held_out in discover.sources(paths, options, "validation", "import", out):
+    stem = held_out.paths[0].rsplit(".tfrecord-", 1)[0]
+    logging.warning("Leaving out the validation split. To import it, name '%s.*'.", stem)
+
+  def refuse_dataset() -> None:
+    if files.exists(os.path.join(out, format.MANIFEST)):
+      raise InputError(f"{out} already holds a dataset. Choose another directory, or remove it.")
+
+  refuse_dataset()
+  if files.is_url(out):
+    convert.convert(sources, out, lambda: None)
+  else:
+    with convert.locked(out, lambda: None) as beat:
+      refuse_dataset()  # Another import may have finished while this one waited.
+      try:
+        convert.convert(sources, out, beat)
+      finally:
+        if not os.path.exists(os.path.join(out, convert.STATE)):
+          files.remove(os.path.join(out, convert.LOCK))
+  dataset = Dataset.open(out)
+  _report_losses(dataset)
+  return dataset
+
+
+def _in_place(source: Source, progress: Callable[[], None]) -> Dataset | None:
+  """The source itself, if it is a dataset of ours that can be read where it lies."""
+  if not isinstance(source, native.Native):
+    return None
+  try:
+    dataset = Dataset.open(source.dataset.path)
+    if source.options.skip_damaged:
+      dataset.verify(progress)
+    return dataset
+  except tfrecord.DamageError:
+    packings = map(tfrecord.compression, filter(files.exists, source.paths))
+    if source.options.skip_damaged or {"gzip", "zlib"} & set(packings):
+      return None
+    raise
+
+
+def _cache_directory(cache_dir: str | None) -> str:
+  if cache_dir is None:
+    cache_dir = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lockstep")
+  if not isinstance(cache_dir, str | os.PathLike) or files.is_url(os.fspath(cache_dir)):
+    raise InputError(f"Records.cache_dir = {cache_dir!r} should be a local or mounted directory.")
+  return files.normal(cache_dir)
+
+
+def _cached(source: Source, cache_dir: str, progress: Callable[[], None]) -> Dataset:
+  """The source's conversion, which is made now unless some process has made it before."""
+  out = os.path.join(cache_dir, convert.key([source])[:24])
+  with contextlib.suppress(InputError):
+    return Dataset.open(out)
+  try:
+    os.makedirs(out, exist_ok=True)
+  except OSError as error:
+    raise InputError(
+      f"Cannot keep converted data in {cache_dir}: {error.strerror}. Set Records.cache_dir."
+    ) from None
+  with convert.locked(out, progress) as beat:
+    names = os.listdir(out)
+    if format.MANIFEST in names or convert.STATE not in names:
+      with contextlib.suppress(InputError):
+        return Dataset.open(out)
+      convert.clear(out)  # Whatever is here is damaged, and can be made again.
+    convert.convert([source], out, beat)
+  return Dataset.open(out)
+
+
+def _report_losses(dataset: Dataset) -> None:
+  if "converted_from" in dataset.metadata:
+    for path, lost in dataset.metadata.get("skipped", {}).items():
+      logging.warning(
+        "Skipped %d damaged records (%d bytes) of %s; %d steps are left in all.",
+        *(lost["records"], lost["bytes"], path, dataset.steps),
+      )

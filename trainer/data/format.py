@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,19 @@ def decode(payload: bytes, fields: specs.Fields, shard: str, record: int) -> Chu
       f"{shard}: record {record} does not hold the fields that {MANIFEST} lists. Restore both."
     ) from None
   return chunk
+
+
+def check_agreement(named: Sequence[tuple[str, specs.Fields]]) -> None:
+  """Refuses sets of fields that differ. Each comes with the name of its dataset."""
+  for (name, fields), (other_name, others) in itertools.pairwise(named):
+    for path in sorted(fields.keys() | others.keys()):
+      if fields.get(path) != others.get(path):
+        ours, theirs = (f[path].to_json() if path in f else "missing" for f in (fields, others))
+        raise InputError(
+          f"Datasets that are read together must have the same fields, but {path} is {ours} in "
+          f"{name} and {theirs} in {other_name}. Leave one out, or choose the fields that they "
+          "share with Records.observation and Records.action."
+        )
 
 
 def read_manifest(path: str) -> dict[str, Any]:

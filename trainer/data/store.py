@@ -41,6 +41,11 @@ class Store:
         )
       self._index = files.appender(self._file(format.INDEX))
 
+  @property
+  def size(self) -> int:
+    """How many bytes the shards hold."""
+    return sum(self._sizes)
+
   def _file(self, name: str) -> str:
     return os.path.join(self.path, name)
 

@@ -4,13 +4,13 @@ TensorFlow's own reader names neither the file nor the record of damage, cannot 
 must be told the compression.
 """
 
-import dataclasses
 import gzip
 import io
+import math
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -34,15 +34,14 @@ class DamageError(InputError):
     )
 
 
-@dataclasses.dataclass
-class Losses:
-  """What skipping damage has cost: how many records, and how many bytes, by file."""
+# What skipping damage has cost: by file, the bytes lost at each record number.
+Losses = dict[str, dict[str, int]]
 
-  by_file: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
-  def add(self, path: str, size: int) -> None:
-    records, total = self.by_file.get(path, (0, 0))
-    self.by_file[path] = [records + 1, total + size]
+class Record(NamedTuple):
+  number: int
+  payload: bytes
+  fraction: float  # How much of its file has been read.
 
 
 def _example_class() -> Any:
@@ -144,64 +143,73 @@ class _Inflated(io.RawIOBase):
     return len(data)
 
 
+class _BrokenError(Exception):
+  """Damage after which the next record cannot be found."""
+
+
+def _next_frame(stream: Any, where: str, room: float) -> bytes:
+  """Reads one framed record from a stream that has at most `room` bytes left; empty at its end."""
+  try:
+    header = stream.read(_HEADER.size)
+    if not header:
+      return b""
+    if not _is_header(header):
+      raise _BrokenError("is cut short" if len(header) < _HEADER.size else "has a damaged length")
+    length = int.from_bytes(header[:8], "little")
+    if length > MAX_RECORD_BYTES:
+      raise InputError(
+        f"{where} holds {length:,} bytes, over the limit of {MAX_RECORD_BYTES >> 30} GiB. "
+        "Write shorter episodes or smaller steps."
+      )
+    if length + FRAME_BYTES > room or len(rest := stream.read(length + 4)) < length + 4:
+      raise EOFError
+    return header + rest
+  except EOFError:
+    raise _BrokenError("is cut short") from None
+  except (zlib.error, gzip.BadGzipFile):
+    raise _BrokenError("is in damaged compressed data") from None
+
+
 def records(
-  path: str, start: int = 0, losses: Losses | None = None
-) -> Iterator[tuple[int, bytes | None]]:
-  """Yields the number and payload of each record of a file, compressed or not.
+  path: str, start: int = 0, losses: Losses | None = None, expected: int = 0
+) -> Iterator[Record]:
+  """Yields the records of a file, compressed or not.
 
   Args:
     path: the file.
     start: the first record wanted, counting from 0.
-    losses: if given, damage is counted here and yields None in place of raising `DamageError`.
-      Damage to a record's length, or to compressed data, also loses the rest of the file.
+    losses: if given, damage is noted here and skipped, in place of raising `DamageError`. Damage
+      to a record's length, or to compressed data, also loses the rest of the file.
+    expected: how many records the file is known to have held.
   """
+
+  def lose(number: int, size: int, problem: str) -> None:
+    if losses is None:
+      raise DamageError(path, number, problem) from None
+    losses.setdefault(path, {})[str(number)] = size
+
   packing, total = compression(path), files.size(path)
   with files.explained(path), files.reader(path) as file:
     stream: Any = file
-    if packing in ("gzip", "zlib"):
-      stream = gzip.open(file) if packing == "gzip" else io.BufferedReader(_Inflated(file))
-    number = 0
-    while True:
-      offset = file.tell()
-      try:
-        header = stream.read(_HEADER.size)
-        if not header:
-          return
-        if not _is_header(header):
-          problem = "is cut short" if len(header) < _HEADER.size else "has a damaged length"
-          break
-        length = int.from_bytes(header[:8], "little")
-        if length > MAX_RECORD_BYTES:
-          raise InputError(
-            f"{path}: record {number} holds {length:,} bytes, over the limit of "
-            f"{MAX_RECORD_BYTES >> 30} GiB. Write shorter episodes or smaller steps."
-          )
-        if stream is file and offset + length + FRAME_BYTES > total:
-          raise EOFError
-        if stream is file and number < start:
-          file.seek(length + 4, io.SEEK_CUR)
-          number += 1
-          continue
-        payload, checksum = stream.read(length), stream.read(4)
-        if len(checksum) < 4:
-          raise EOFError
-      except EOFError:
-        problem = "is cut short"
-        break
-      except (zlib.error, gzip.BadGzipFile):
-        problem = "is in damaged compressed data"
-        break
-      if number >= start:
-        if _checksum(payload) == checksum:
-          yield number, payload
-        elif losses is None:
-          raise DamageError(path, number, "fails its checksum")
-        else:
-          losses.add(path, length + FRAME_BYTES)
-          yield number, None
+    if packing == "gzip":
+      stream = gzip.GzipFile(fileobj=file, mode="rb")
+    elif packing == "zlib":
+      stream = io.BufferedReader(_Inflated(file))
+    number, offset = 0, 0
+    try:
+      while data := _next_frame(
+        stream, f"{path}: record {number}", total - offset if stream is file else math.inf
+      ):
+        offset, size = offset + len(data) if stream is file else file.tell(), len(data)
+        if number >= start:
+          payload, data = unframe(data), b""  # A record may be large: keep one copy.
+          if payload is None:
+            lose(number, size, "fails its checksum")
+          else:
+            yield Record(number, payload, offset / total)
+        number += 1
+    except _BrokenError as error:
+      lose(number, total - offset, str(error))
       number += 1
-  if losses is None:
-    raise DamageError(path, number, problem)
-  if number >= start:
-    losses.add(path, total - offset)
-    yield number, None
+  for missing in range(number, expected):
+    lose(missing, 0, f"is missing, as the file should hold {expected} records")

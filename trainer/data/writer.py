@@ -1,8 +1,4 @@
-"""Writes episodes as a dataset.
-
-with RolloutWriter("demos", metadata={"gym_id": "CartPole-v1"}) as writer:
-  writer.add_episode(observations, actions, rewards, terminated=True)
-"""
+"""Writes episodes as a dataset."""
 
 import contextlib
 import json
@@ -61,6 +57,9 @@ class RolloutWriter:
 
   def _open_store(self) -> Store:
     return Store(self.path)
+
+  def _describe(self, episode: int) -> str:
+    return f"{self.path}: episode {episode}"
 
   def add_episode(
     self,
@@ -153,7 +152,7 @@ class EpisodeWriter:
   @property
   def _where(self) -> str:
     number = self._store.counts["episodes"] if self._number is None else self._number
-    return f"{self._writer.path}: episode {number}"
+    return self._writer._describe(number)
 
   @contextlib.contextmanager
   def _about(self, path: str) -> Iterator[None]:

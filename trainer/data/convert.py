@@ -1,0 +1,224 @@
+"""Writes sources as one dataset, in a way that survives a kill and that workers can share."""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tqdm
+from absl import logging
+
+from trainer.data import files, format, tfrecord
+from trainer.data.importers.source import Source
+from trainer.data.store import Store
+from trainer.data.writer import RolloutWriter
+from trainer.errors import InputError, LockstepError
+
+STATE = "conversion.json"
+LOCK = ".lock"
+# The version of `STATE` and of what importers write. Raising it converts every source anew.
+REVISION = 1
+SAVE_SECONDS = 10.0
+STUCK_SECONDS = 600.0
+SAMPLE_BYTES = 16 << 20  # How much to convert before judging the size of the whole.
+
+Progress = Callable[[], None]
+
+
+def key(sources: Sequence[Source]) -> str:
+  """A hash of all that decides what a conversion writes."""
+  parts = [
+    (
+      source.kind,
+      [(p, files.stamp(p)) for p in source.paths + source.sidecars if files.exists(p)],
+      dataclasses.asdict(source.options),
+    )
+    for source in sources
+  ]
+  return hashlib.sha256(json.dumps([REVISION, parts], default=repr).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def locked(directory: str, progress: Progress) -> Iterator[Progress]:
+  """Holds a directory against other processes, waiting for as long as its holder makes progress.
+
+  Yields:
+    What to call while working, in place of `progress`. The lock ends with its process.
+  """
+  path = os.path.join(directory, LOCK)
+  with files.explained(path, "write"):
+    os.makedirs(directory, exist_ok=True)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+  try:
+    with files.explained(path, "lock"):
+      _acquire(descriptor, directory, progress)
+    beaten = 0.0
+
+    def beat() -> None:
+      nonlocal beaten
+      progress()
+      if time.monotonic() - beaten > 1:
+        beaten = time.monotonic()
+        holder = f"process {os.getpid()} on {socket.gethostname()}\n{time.time()}\n"
+        with files.explained(path, "write"):
+          os.pwrite(descriptor, holder.encode(), 0)
+
+    beat()
+    yield beat
+  finally:
+    os.close(descriptor)
+
+
+def _acquire(descriptor: int, directory: str, progress: Progress) -> None:
+  seen, deadline = None, 0.0
+  while True:
+    with contextlib.suppress(BlockingIOError):
+      fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+      return
+    note = os.pread(descriptor, 512, 0).decode(errors="replace")
+    holder = note.split("\n")[0] or "another process"
+    if seen is None:
+      logging.info("Waiting for %s to convert the data into %s.", holder, directory)
+    if note != seen:
+      seen, deadline = note, time.monotonic() + STUCK_SECONDS
+    if time.monotonic() > deadline:
+      raise LockstepError(
+        f"{holder} is converting data into {directory}, but has made no progress for "
+        f"{STUCK_SECONDS:g} s. End it and run again: the conversion will resume."
+      )
+    progress()
+    time.sleep(0.1)
+
+
+def clear(directory: str) -> None:
+  """Removes a conversion's files, and no others, from a local directory."""
+  ours = [n for n in os.listdir(directory) if re.fullmatch(r"rollouts-\d+\.tfrecord", n)]
+  for name in (format.MANIFEST, *ours, format.INDEX, STATE):
+    files.remove(os.path.join(directory, name))
+
+
+def convert(sources: Sequence[Source], out: str, progress: Progress) -> None:
+  """Writes `sources` to `out`, going on from an earlier try if there was one. Hold its lock."""
+  conversion = _Conversion(sources, out)
+  try:
+    conversion.run(progress)
+  except BaseException as error:
+    conversion.abandon(keep=not isinstance(error, InputError))
+    raise
+
+
+class _Conversion(RolloutWriter):
+  """A writer that saves its place between episodes, and whose messages name the source."""
+
+  def __init__(self, sources: Sequence[Source], out: str):
+    self._files = [(source, path) for source in sources for path in source.paths]
+    self._sizes = [files.size(path) if files.exists(path) else 0 for _, path in self._files]
+    self._local = not files.is_url(out)
+    self._state_path = os.path.join(out, STATE)
+    self._state: dict[str, Any] = {"key": key(sources), "file": 0, "start": 0, "lost": {}}
+    if self._local and os.path.exists(self._state_path):
+      saved = files.read_json(self._state_path)
+      if saved.get("key") == self._state["key"] and "store" in saved:
+        self._state = saved
+        logging.info("Resuming the conversion into %s.", out)
+      else:
+        clear(out)
+    self._file, self._first_episode = self._state["file"], self._state.get("first_episode", 0)
+    declared = [{p: f for p, f in source.fields().items() if p != "reward"} for source in sources]
+    format.check_agreement([(s.paths[0], f) for s, f in zip(sources, declared, strict=True) if f])
+    super().__init__(out, declared[0], {**sources[0].metadata(), "converted_from": sources[0].kind})
+
+  def _open_store(self) -> Store:
+    store = Store(self.path, self._state.get("store"))
+    self._save()
+    return store
+
+  def _describe(self, episode: int) -> str:
+    return f"{self._files[self._file][1]}: episode {episode - self._first_episode}"
+
+  def _save(self) -> None:
+    if self._local:
+      with files.explained(self._state_path, "write"):
+        files.write_json(self._state_path, self._state)
+
+  def run(self, progress: Progress) -> None:
+    total, name = sum(self._sizes), self._files[0][1]
+    lost: tfrecord.Losses = self._state["lost"]
+    first_file, start = self._state["file"], self._state["start"]
+    if "store" not in self._state:
+      self._check_space(min(total, SAMPLE_BYTES))
+    logging.info("Converting %s (%s) into %s.", name, _megabytes(total), self.path)
+    saved, sampled = time.monotonic(), False
+    with _bar(total) as bar:
+      before = sum(self._sizes[:first_file])
+      for number, (source, path) in enumerate(self._files[first_file:], first_file):
+        self._file = number
+        if not start:
+          self._first_episode = self._store.counts["episodes"]
+        for mark in source.read(path, start, self, lost if source.options.skip_damaged else None):
+          progress()
+          done = before + int(mark.fraction * self._sizes[self._file])
+          bar.update(done - bar.n)
+          if mark.resume is None:
+            continue
+          if time.monotonic() - saved >= SAVE_SECONDS or (done >= SAMPLE_BYTES and not sampled):
+            place = {"file": self._file, "start": mark.resume, "first_episode": self._first_episode}
+            self._state.update(place, store=self._store.state())
+            self._save()
+            saved, sampled = time.monotonic(), done >= SAMPLE_BYTES
+            if sampled:  # Compression and the choice of fields make the source's size a poor guide.
+              self._check_space(self._store.size * (total - done) / done)
+        start, before = 0, before + self._sizes[number]
+    if not self._store.counts["steps"]:
+      raise InputError(f"{name} holds no steps{' that are undamaged' if lost else ''}.")
+    if lost:
+      self._metadata["skipped"] = {
+        path: {"records": len(sizes), "bytes": sum(sizes.values())} for path, sizes in lost.items()
+      }
+    self.close()
+    files.remove(self._state_path)
+
+  def abandon(self, keep: bool) -> None:
+    """Stops without a manifest. A refused source leaves files only if they can be resumed."""
+    self._abandon()
+    if self._local and not keep and "store" not in self._state:
+      clear(self.path)
+
+  def _check_space(self, needed: float) -> None:
+    if self._local and (free := shutil.disk_usage(self.path).free) < needed:
+      raise InputError(
+        f"Converting {self._files[0][1]} needs about {_megabytes(needed)} more in {self.path}, "
+        f"where {_megabytes(free)} are free. Make room, write elsewhere (Records.cache_dir), or "
+        "choose fewer fields (Records.observation)."
+      )
+
+
+def _megabytes(size: float) -> str:
+  return f"{size / 1e6:,.1f} MB"
+
+
+class _Lines:
+  """Shows a progress bar as lines of the log."""
+
+  def write(self, text: str) -> None:
+    if text.strip():
+      logging.info("%s", text.strip())
+
+  def flush(self) -> None:
+    pass
+
+
+def _bar(total: int) -> tqdm.tqdm:
+  shown: dict[str, Any] = {"delay": 1, "leave": False}
+  if not sys.stderr.isatty():
+    shown = {"delay": 10, "mininterval": 10, "file": _Lines(), "ncols": 0}
+  return tqdm.tqdm(total=total, desc="Converting", unit="B", unit_scale=True, **shown)

@@ -1,0 +1,81 @@
+"""D4RL-style HDF5 and `.npz` files: a few long arrays, with one row a step."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trainer.data import rows, specs, tfrecord
+from trainer.data.importers import containers, episodes, field_map, source
+from trainer.data.writer import RolloutWriter
+from trainer.errors import InputError
+
+
+class Arrays(source.Source):
+  kind = "arrays"
+
+  def fields(self) -> specs.Fields:
+    with containers.open_arrays(self.paths[0]) as arrays:
+      return {
+        name: specs.Field(tuple(entry.get("shape", arrays[entry["key"]].shape[1:])), entry["dtype"])
+        for name, entry in self._entries(arrays, self.paths[0]).items()
+        if episodes.is_stored(name) and entry.get("dtype", "string") != "string"
+      }
+
+  def read(
+    self, path: str, start: int, writer: RolloutWriter, losses: tfrecord.Losses | None
+  ) -> Iterator[source.Mark]:
+    with containers.open_arrays(path) as arrays:
+      yield from episodes.write(self._blocks(arrays, path, start), writer)
+
+  def _entries(self, arrays: Mapping[str, Any], path: str) -> dict[str, dict[str, Any]]:
+    """The user's field map, or else the one that the arrays' names imply."""
+    arrays = {key: array for key, array in arrays.items() if array.shape}
+    mapped = self.options.field_map
+    if mapped is None:
+      mapped = field_map.guess(arrays)
+      actions = list(specs.under(mapped, specs.ACTION).values())
+      if not (actions and specs.under(mapped, specs.OBSERVATION)):
+        listed = "".join(f"\n  {k}: {a.dtype} {a.shape}" for k, a in list(arrays.items())[:40])
+        raise InputError(
+          f"{path} has no arrays named observations and actions. It has:{listed or ' none'}\n"
+          + field_map.suggestion(arrays)
+        )
+      for key in sorted(arrays.keys() - mapped.values()):
+        per_step = arrays[key].shape[0] == arrays[actions[0]].shape[0]
+        if per_step and rows.is_number(arrays[key].dtype) and not specs.is_under(key, "metadata"):
+          mapped[f"extra/{key}"] = key
+    return episodes.chosen(field_map.entries(mapped, arrays, path), self.options, path)
+
+  def _blocks(
+    self, arrays: Mapping[str, Any], path: str, start: int
+  ) -> Iterator[tuple[int, source.Block, float]]:
+    entries = self._entries(arrays, path)
+    used = {name: arrays[entry["key"]] for name, entry in entries.items()}
+    count = next(iter(specs.under(used, specs.ACTION).values())).shape[0]
+    observed = specs.under(used, specs.OBSERVATION)
+    # With one more observation than actions, the file ends with its last episode's final one.
+    has_final = {array.shape[0] for array in observed.values()} == {count + 1}
+    if any(a.shape[0] != count + (has_final and name in observed) for name, a in used.items()):
+      lengths = ", ".join(f"{entries[name]['key']} has {a.shape[0]}" for name, a in used.items())
+      raise InputError(f"{path}: each array needs one row a step, but {lengths}.")
+    stride = containers.stride(used.values(), path)
+
+    def take(name: str, first: int, stop: int) -> np.ndarray:
+      values = containers.plain(used[name][first:stop])
+      shape = () if name in episodes.SCALARS else entries[name].get("shape", values.shape[1:])
+      if values[0:1].size != np.prod(shape):
+        raise InputError(
+          f"{path}: {entries[name]['key']} has rows of shape {values.shape[1:]}, which cannot be "
+          f"the {name} of shape {tuple(shape)}. Each array should have one row a step."
+        )
+      return values.reshape(len(values), *shape)
+
+    for first in range(start, count, stride):
+      stop = min(first + stride, count)
+      block = {name: take(name, first, stop) for name in used}
+      yield first, block, stop / count
+    if has_final and start < count:
+      final = {name: take(name, count, count + 1) for name in observed}
+      last = {name: values[-1:] for name, values in block.items()}
+      yield count, {**last, **final, "is_first": [False], "is_last": [True]}, 1.0

@@ -1,0 +1,104 @@
+"""Opens HDF5 and `.npz` files as named arrays that are read a slice at a time."""
+
+import contextlib
+import math
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from trainer.data import files, rows
+from trainer.data.importers import source
+from trainer.errors import InputError
+
+_HDF5, _ZIP = b"\x89HDF\r\n\x1a\n", b"PK\x03\x04"
+
+
+def is_container(path: str) -> bool:
+  return files.read(path, 8).startswith((_HDF5, _ZIP))
+
+
+@contextlib.contextmanager
+def open_hdf5(path: str) -> Iterator[Any]:
+  import h5py
+
+  try:
+    with files.reader(path) as file, h5py.File(file, "r") as root:
+      yield root
+  except (OSError, RuntimeError) as error:
+    raise InputError(f"{path} cannot be read as HDF5: {error}. Restore it.") from None
+
+
+def leaves(group: Any) -> dict[str, Any]:
+  """The arrays in an HDF5 group, by path."""
+  found: dict[str, Any] = {}
+  group.visititems(lambda name, item: found.update({name: item} if hasattr(item, "dtype") else {}))
+  return found
+
+
+@contextlib.contextmanager
+def open_arrays(path: str) -> Iterator[dict[str, Any]]:
+  """The arrays of an HDF5 or `.npz` file by name. Each has `shape` and `dtype`, and is sliced."""
+  if not files.read(path, 4).startswith(_ZIP):
+    with open_hdf5(path) as root:
+      yield leaves(root)
+    return
+  try:
+    with files.reader(path) as file, zipfile.ZipFile(file) as archive:
+      names = [name for name in archive.namelist() if name.endswith(".npy")]
+      yield {name[:-4]: _Member(archive.open(name), f"{path}: {name}") for name in names}
+  except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    raise InputError(f"{path} cannot be read as .npz: {error}. Restore it.") from None
+
+
+class _Member:
+  """An array in an `.npz`. `np.load` would hold all of it in memory."""
+
+  def __init__(self, file: IO[bytes], where: str):
+    self._file, self._where = file, where
+    with source.understood(where, "an array"):
+      old = np.lib.format.read_magic(file) == (1, 0)
+      header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+      self.shape, self._by_column, self.dtype = header(file)
+    self._start = file.tell()
+    self._whole: np.ndarray | None = None
+
+  def __getitem__(self, index: slice) -> np.ndarray:
+    if self.dtype.hasobject:
+      raise InputError(
+        f"{self._where} holds pickled Python objects, which are never loaded. Save plain arrays."
+      )
+    if self._by_column:  # Its rows are scattered through the file.
+      if self._whole is None:
+        self._whole = self._read(0, self.shape[::-1]).T
+      return self._whole[index]
+    first, stop, _ = index.indices(self.shape[0])
+    return self._read(first * math.prod(self.shape[1:]), (stop - first, *self.shape[1:]))
+
+  def _read(self, skip: int, shape: tuple[int, ...]) -> np.ndarray:
+    self._file.seek(self._start + skip * self.dtype.itemsize)
+    with source.understood(self._where, "an array"):
+      data = self._file.read(math.prod(shape) * self.dtype.itemsize)
+      return np.frombuffer(data, self.dtype).reshape(shape)
+
+
+def stride(arrays: Iterable[Any], path: str) -> int:
+  """How many rows of these arrays to read at once."""
+  size = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
+  if size > rows.MAX_STEP_BYTES:
+    raise InputError(
+      f"{path} has steps of {size:,} bytes, over the limit of {rows.MAX_STEP_BYTES >> 20} MiB. "
+      "Each array should have one row a step."
+    )
+  return source.block_steps(size)
+
+
+def plain(values: np.ndarray) -> np.ndarray:
+  """Rows as the writer takes them: numbers as they are, strings as text, images as bytes."""
+  if values.dtype.kind not in "OSU" or values.ndim != 1:
+    return values
+  if isinstance(values[0], np.ndarray):  # HDF5 holds bytes of varying length as arrays.
+    return np.array([value.tobytes() for value in values], object)
+  return values.astype(object) if rows.image_shape(values[0]) else source.as_text(values)

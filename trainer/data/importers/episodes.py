@@ -1,0 +1,102 @@
+"""Cuts a stream of steps into episodes.
+
+Besides the paths of a step, a block may hold any of these, each with a row a step:
+
+  terminated, truncated   the step is real, and the last of its episode
+  is_first                the step begins an episode
+  is_last                 as in RLDS: the row holds only its episode's final observation
+  episode_id              an episode begins wherever it changes
+  next_observation[/...]  an episode also begins wherever this is not the next row's observation
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from trainer.data import specs
+from trainer.data.importers.source import Block, Mark, arguments, observation_at
+from trainer.data.options import ImportOptions, select
+from trainer.data.writer import EpisodeWriter, RolloutWriter
+from trainer.errors import InputError
+
+T = TypeVar("T")
+
+NEXT = "next_observation"
+FLAGS = ("terminated", "truncated", "is_first", "is_last")
+SCALARS = ("reward", "episode_id", *FLAGS)
+
+
+def is_stored(path: str) -> bool:
+  """Whether a block's path is passed to the writer, rather than used to find the episodes."""
+  return path.split("/")[0] in (specs.OBSERVATION, specs.ACTION, "reward", "extra")
+
+
+def chosen(columns: Mapping[str, T], options: ImportOptions, where: str) -> dict[str, T]:
+  """`select`, which also keeps of `next_observation` just the chosen parts."""
+  kept = select(columns, options)
+  if specs.under(kept, NEXT):
+    wanted = {"next_" + path for path in specs.under(kept, specs.OBSERVATION)}
+    if lacking := sorted(wanted - kept.keys()):
+      raise InputError(f"{where} has some of {NEXT}, but lacks {lacking}. Give all of it or none.")
+    kept = {p: v for p, v in kept.items() if p in wanted or not specs.is_under(p, NEXT)}
+  return kept
+
+
+def write(blocks: Iterable[tuple[int, Block, float]], writer: RolloutWriter) -> Iterator[Mark]:
+  """Writes the episodes of one file.
+
+  Args:
+    blocks: the number of each block's first row, the block, and the share of the file read. A gap
+      in the numbers ends an episode, and so does the end of the file.
+    writer: where the episodes go.
+  """
+  episode, expected = writer.begin_episode(), -1
+  last: Block = {}  # The row before, as a block. Only the next row tells how its episode ends.
+  for number, block, fraction in blocks:
+    count = len(next(iter(block.values())))
+    block = {**block, **{f: np.asarray(block.get(f, np.zeros(count)), bool) for f in FLAGS}}
+    starts = np.ones(count, bool)
+    starts[1:] = _breaks(_rows(block, 0, count - 1), _rows(block, 1, count))
+    if number == expected:
+      starts[0] = _breaks(last, _rows(block, 0, 1))[0]
+    for first, stop in itertools.pairwise([0, *np.flatnonzero(starts[1:]) + 1, count]):
+      if starts[first]:
+        _end(episode, last)
+        yield Mark(fraction, number + int(first))
+        episode, last = writer.begin_episode(), {}
+      real = stop - int(block["is_last"][stop - 1])
+      if real > first:
+        episode.add_steps(**arguments(block, slice(first, real)))
+        last = _rows(block, real - 1, real)
+      if real < stop:
+        terminated = block["terminated"][real] or (bool(last) and last["terminated"][0])
+        last = {**_rows(block, real, stop), "terminated": np.array([terminated])}
+    expected = number + count
+    yield Mark(fraction)
+  _end(episode, last)
+
+
+def _rows(block: Block, first: int, stop: int) -> Block:
+  return {path: values[first:stop] for path, values in block.items()}
+
+
+def _breaks(before: Block, after: Block) -> np.ndarray:
+  """[N] whether each row of `after` is in another episode than the same row of `before`."""
+  ended = before["terminated"] | before["truncated"]
+  breaks = after["is_first"] | before["is_last"] | (ended & ~after["is_last"])
+  if "episode_id" in after:
+    breaks |= before["episode_id"] != after["episode_id"]
+  for path, promised in specs.under(before, NEXT).items():
+    seen = after[path.removeprefix("next_")]
+    if seen.dtype.kind == "f" and promised.dtype != seen.dtype:  # Compare at the lesser precision.
+      promised, seen = promised.astype(np.float32), seen.astype(np.float32)
+    breaks |= (promised != seen).any(axis=tuple(range(1, seen.ndim)))
+  return breaks
+
+
+def _end(episode: EpisodeWriter, last: Block) -> None:
+  if last:
+    final = observation_at(last, 0, specs.OBSERVATION if last["is_last"][0] else NEXT)
+    episode.end(final, bool(last["terminated"][0]))
