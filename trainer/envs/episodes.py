@@ -19,6 +19,21 @@ _VERSION = 1
 Outcome = tuple[base.Arrays, np.ndarray, np.ndarray, np.ndarray, base.Arrays]
 
 
+class UnfitError(ValueError):
+  """A result breaks a rule. `row` is the copy at fault, if that is known."""
+
+  def __init__(self, message: str, row: int | None = None) -> None:
+    super().__init__(message)
+    self.row = row
+
+
+def check_finite(name: str, rows: np.ndarray) -> None:
+  """Raises unless all of an [E, ...] array is finite."""
+  finite = np.isfinite(rows)
+  if not finite.all():
+    raise UnfitError(f"{name} holds a NaN or an infinity", np.argwhere(~finite)[0, 0])
+
+
 def episode_seed(seed: int, number: int, episode: int) -> int:
   """The seed of one episode of copy `number`. It has 31 bits, which every library accepts."""
   digest = hashlib.blake2b(b"%d/%d/%d" % (seed, number, episode), digest_size=4).digest()
@@ -26,10 +41,10 @@ def episode_seed(seed: int, number: int, episode: int) -> int:
 
 
 def explain(error: BaseException) -> str:
-  """An exception in one line, with the place that raised it unless that is in this package."""
-  frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
-  if type(error) is ValueError and frame.f_globals.get("__package__") == __package__:
+  """A caught exception in one line, with the place that raised it unless that is our own check."""
+  if isinstance(error, UnfitError):
     return str(error)
+  frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
   return f"{type(error).__name__}: {error} ({frame.f_code.co_filename}, line {line})"
 
 

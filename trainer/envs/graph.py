@@ -78,6 +78,7 @@ class GraphCopies(episodes.Copies):
   def _check(self, field: specs.Field, path: str, rows: np.ndarray, indices: Sequence[int]) -> None:
     if rows.shape != (len(indices), *field.shape):
       raise self._failure(None, f"{path} has shape {rows.shape[1:]}, not {field.shape}")
-    unfit = np.argwhere(~np.isfinite(rows))
-    if len(unfit):
-      raise self._failure(indices[unfit[0, 0]], f"{path} holds a NaN or an infinity")
+    try:
+      episodes.check_finite(path, rows)
+    except episodes.UnfitError as error:
+      raise self._failure(indices[error.row or 0], str(error)) from None

@@ -49,7 +49,7 @@ class Hosted(base.Environment):
       try:
         first = env.reset(seed=0)
         if not isinstance(first, tuple) or len(first) != 2 or not isinstance(first[1], Mapping):
-          raise ValueError("reset must return (observation, info)")
+          raise episodes.UnfitError("reset must return (observation, info)")
       except Exception as error:
         cause = episodes.explain(error)
         raise errors.LockstepError(f"Environment {name} failed to reset: {cause}.") from error
@@ -110,7 +110,7 @@ class Gym(Hosted):
       info_keys: numbers in `info` to report; "a/b" stands for info["a"]["b"].
       processes: subprocesses that share the copies equally with the calling process.
       vectorize: whether to use the id's native vector version, where that can resume exactly.
-      timeout_seconds: the longest wait for a subprocess to answer.
+      timeout_seconds: the longest wait for a subprocess to answer, once it has started.
     """
     if not isinstance(id, str):
       raise _refusal("Gym.id", id, "text such as 'CartPole-v1'")

@@ -71,7 +71,8 @@ class NativeCopies(episodes.Copies):
     try:
       return _step(self._batch, self._layout, self._info_keys, action)
     except Exception as error:
-      raise self._failure(None, episodes.explain(error)) from error
+      row = error.row if isinstance(error, episodes.UnfitError) else None
+      raise self._failure(row, episodes.explain(error)) from error
 
   def _step_alone(self, index: int, action: Mapping[str, np.ndarray]) -> episodes.Outcome:
     try:

@@ -27,6 +27,7 @@ from trainer.envs import base, episodes, shipping
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CLOSING_SECONDS = 5.0
+_OPENING_SECONDS = 600.0
 
 Opener = Callable[[range, int], episodes.Copies]
 
@@ -58,7 +59,7 @@ class _Child:
   """The parent's handle on one subprocess."""
 
   def __init__(self, env: base.Environment, ids: range, timeout_seconds: float) -> None:
-    self.ids, self._timeout_seconds = ids, timeout_seconds
+    self.ids, self.timeout_seconds = ids, max(timeout_seconds, _OPENING_SECONDS)
     self._who = f"The subprocess for copies {ids[0]} to {ids[-1]} of environment {env.name}"
     self._pipe, theirs = connection.Pipe()
     # It must find this package before it is told the rest of our path.
@@ -85,15 +86,15 @@ class _Child:
   def answer(self) -> Any:
     """Waits for the result of the last request, and raises it if it is an error."""
     # Counting short waits, and not the clock, forgives a time when we were suspended too.
-    waited, pause = 0.0, min(1.0, self._timeout_seconds)
+    waited, pause = 0.0, min(1.0, self.timeout_seconds)
     while not self._poll.poll(pause * 1000):
       waited += pause
       if self._process.poll() is not None:  # A process that it forked may hold the pipe open.
         raise self._death()
-      if waited >= self._timeout_seconds:
+      if waited >= self.timeout_seconds:
         self._process.kill()
         raise errors.PeerLostError(
-          f"{self._who} gave no answer within Gym.timeout_seconds = {self._timeout_seconds}."
+          f"{self._who} gave no answer within Gym.timeout_seconds = {self.timeout_seconds}."
         )
     try:
       message = self._pipe.recv_bytes()
@@ -153,6 +154,8 @@ class SpreadCopies(base.Batched):
       for child in self._children:
         child.ask(packed, env.fields, env.info_keys, child.ids, seed)
       self._gather()
+      for child in self._children:
+        child.timeout_seconds = timeout_seconds
       self._cleanup = cleanup.pop_all()
 
   def step(self, action: Mapping[str, np.ndarray]) -> base.Step:

@@ -43,4 +43,4 @@ class Recall(gymnasium.Env):
     return {"clock": np.array([self._time / self._delay], np.float32), "cue": cue}
 
 
-gymnasium.register("Recall-v0", entry_point=Recall)
+gymnasium.register("Recall-v0", entry_point=f"{__name__}:Recall")

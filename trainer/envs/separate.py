@@ -13,13 +13,12 @@ T = TypeVar("T")
 
 
 def read_ends(reward: Any, terminated: Any, truncated: Any) -> tuple[np.ndarray, ...]:
-  """Returns the three as new [E] arrays, or raises ValueError if one is unfit."""
+  """Returns the three as new [E] arrays, or raises if one is unfit."""
   arrays = np.array(reward, np.float32), np.array(terminated, bool), np.array(truncated, bool)
   for name, array in zip(("reward", "terminated", "truncated"), arrays, strict=True):
     if array.ndim != 1:
-      raise ValueError(f"{name} has shape {array.shape[1:]}, but must be a single value")
-  if not np.isfinite(arrays[0]).all():
-    raise ValueError("reward is a NaN or an infinity")
+      raise episodes.UnfitError(f"{name} has shape {array.shape[1:]}, but must be a single value")
+  episodes.check_finite("reward", arrays[0])
   return arrays
 
 
@@ -106,7 +105,7 @@ class SeparateCopies(episodes.Copies):
 def _columns(results: list[Any], method: str, names: tuple[str, ...]) -> list[tuple[Any, ...]]:
   columns = list(zip(*results, strict=True)) if isinstance(results[0], tuple | list) else []
   if len(columns) != len(names):
-    raise ValueError(f"{method} must return ({', '.join(names)})")
+    raise episodes.UnfitError(f"{method} must return ({', '.join(names)})")
   return columns
 
 
@@ -116,4 +115,6 @@ def _number(info: Mapping[str, Any], key: str) -> float:
   try:
     return float(np.asarray(value, np.float64).item())
   except (TypeError, ValueError):
-    raise ValueError(f"info[{key!r}] is {value!r}, but info_keys may name only numbers") from None
+    raise episodes.UnfitError(
+      f"info[{key!r}] is {value!r}, but info_keys may name only numbers"
+    ) from None

@@ -38,10 +38,10 @@ class _Pickler(cloudpickle.Pickler):
   """
 
   def reducer_override(self, value: Any) -> Any:
-    if inspect.isfunction(value) or inspect.isclass(value):
-      entry = gin.config._inverse_lookup(value)  # Gin has no public way to find a selector.
-      if entry and value is not entry.wrapped and not _is_importable(value):
-        return gin.external_configurable, (entry.wrapped, entry.name, entry.module)
+    if (inspect.isfunction(value) or inspect.isclass(value)) and not _is_importable(value):
+      for _, entry in gin.config._REGISTRY.items():  # Gin has no public way to find a selector.
+        if value is entry.wrapper and value is not entry.wrapped:
+          return gin.external_configurable, (entry.wrapped, entry.name, entry.module)
     return super().reducer_override(value)
 
 

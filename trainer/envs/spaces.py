@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from trainer import errors
 from trainer.data import specs
-from trainer.envs import base
+from trainer.envs import base, episodes
 
 MASK = f"{specs.OBSERVATION}/{specs.ACTION_MASK}"
 
@@ -82,7 +82,7 @@ class Layout:
         elif last:
           masks.append(np.ones(self.fields[path].shape))
         else:
-          raise ValueError("it gave no action_mask, though its first observation had one")
+          raise episodes.UnfitError("it gave no action_mask, though its first observation had one")
       flat[path] = _pad_masks(path, leaf.field, masks)
     return flat
 
@@ -183,9 +183,11 @@ def _get(value: Any, keys: Keys) -> Any:
 def _convert(path: str, leaf: _Leaf, rows: Any) -> np.ndarray:
   array = np.array(rows, leaf.field.dtype, order="C")
   if array.shape[1:] != leaf.space.shape:
-    raise ValueError(f"{path} has shape {array.shape[1:]}, but its space has {leaf.space.shape}")
-  if array.dtype.kind == "f" and not np.isfinite(array).all():
-    raise ValueError(f"{path} holds a NaN or an infinity")
+    raise episodes.UnfitError(
+      f"{path} has shape {array.shape[1:]}, but its space has {leaf.space.shape}"
+    )
+  if array.dtype.kind == "f":
+    episodes.check_finite(path, array)
   if leaf.start is not None:
     array -= leaf.start
   return array.reshape(len(array), *leaf.field.shape)
@@ -238,5 +240,5 @@ def _pad_masks(path: str, action: specs.Field, masks: Any) -> np.ndarray:
     elif flags.size == classes.sum():
       row[exists] = flags
     else:
-      raise ValueError(f"{path} has {flags.size} entries for {classes.sum()} choices")
+      raise episodes.UnfitError(f"{path} has {flags.size} entries for {classes.sum()} choices")
   return (padded & exists).reshape(len(masks), *action.shape, -1)

@@ -19,7 +19,7 @@ _MOST_CLASSES = 1024
 
 @gin.configurable
 class TFAgents(gym.Hosted):
-  """A TF-Agents environment. A last step terminates if its discount is 0, and otherwise is a cut."""
+  """A TF-Agents environment. A last step is terminated if its discount is 0, else truncated."""
 
   def __init__(
     self,
@@ -56,8 +56,8 @@ class _Adapter(gymnasium.Env):
     env = factory()
     if isinstance(env, environments.TFPyEnvironment):
       env = env.pyenv
-    if isinstance(env, environments.BatchedPyEnvironment) and env.batch_size == 1:
-      self._outer, env = env, env.envs[0]  # Dropping the outer one would leak its threads.
+    if isinstance(env, environments.BatchedPyEnvironment):
+      self._outer, env = env, env.envs[0]  # The outer one cannot be seeded, but must be closed.
     if not isinstance(env, environments.PyEnvironment | environments.TFEnvironment):
       raise errors.InputError(
         f"it returned {type(env).__name__}, and must return a PyEnvironment or a TFEnvironment."

@@ -1,0 +1,174 @@
+import subprocess
+import sys
+
+import gin
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from tests.envs import toys
+from trainer import errors
+from trainer.envs import episodes, gym, native, separate, wrappers
+
+WAYS = [{"vectorize": False}, {"vectorize": True}, {"vectorize": False, "processes": 2}]
+
+
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_no_transition_joins_two_episodes_or_holds_an_ignored_action(way):
+  actions = np.random.default_rng(0).choice(3, (60, 4), p=[0.45, 0.1, 0.45])
+  ends = set()
+  with gym.Gym(toys.COUNTER, info_keys=["deep/second"], **way).open(range(4), 0) as batch:
+    for action in actions:
+      before = batch.observation["observation"]
+      step = batch.step({"action": action})
+      count = before[:, 1] + 1
+      expected = np.stack([before[:, 0], count, action], axis=1)
+      np.testing.assert_array_equal(step.next_observation["observation"], expected)
+      np.testing.assert_array_equal(step.reward, count, strict=True)
+      np.testing.assert_array_equal(step.terminated, action == 1, strict=True)
+      np.testing.assert_array_equal(step.truncated, count == 5, strict=True)
+      np.testing.assert_array_equal(step.info["deep/second"], np.where(count == 2, 7, np.nan))
+      assert step.valid.all()
+      ended, after = step.terminated | step.truncated, batch.observation["observation"]
+      np.testing.assert_array_equal(after[~ended], expected[~ended])
+      assert (after[ended, 1:] == [0, -1]).all() and (after[ended, 0] != before[ended, 0]).all()
+      ends |= set(zip(step.terminated, step.truncated, strict=True))
+  assert {(True, False), (False, True)} <= ends
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_cartpole_is_gymnasiums_own_with_each_episode_seeded(vectorize):
+  actions = np.random.default_rng(0).integers(2, size=(100, 3))
+  theirs, episode = gymnasium.make("CartPole-v1"), 0
+  expected, _ = theirs.reset(seed=episodes.episode_seed(7, 11, 0))
+  with gym.Gym(vectorize=vectorize).open(range(10, 13), 7) as batch:
+    assert isinstance(batch, native.NativeCopies if vectorize else separate.SeparateCopies)
+    for action in actions:
+      np.testing.assert_allclose(batch.observation["observation"][1], expected, atol=1e-6)
+      step = batch.step({"action": action})
+      expected, _, terminated, _, _ = theirs.step(action[1])
+      assert step.terminated[1] == terminated
+      if terminated:
+        episode += 1
+        expected, _ = theirs.reset(seed=episodes.episode_seed(7, 11, episode))
+  assert episode >= 2
+
+
+@pytest.mark.parametrize("flaw", [None, "noise", "list", "same step"])
+def test_a_vector_version_is_used_only_if_its_copies_are_independent(flaw):
+  with gym.Gym(toys.COUNTER, {"flaw": flaw}).open(range(2), 0) as batch:
+    assert isinstance(batch, separate.SeparateCopies if flaw else native.NativeCopies)
+
+
+@pytest.mark.parametrize(
+  ("fault", "cause"),
+  [
+    ("raise", r"RuntimeError: the wheels came off \(.*toys.py, line \d+\)"),
+    ("shape", r"observation has shape \(2,\), but its space has \(3,\)"),
+    ("nan", "observation holds a NaN"),
+    ("nan reward", "reward holds a NaN"),
+    ("array reward", r"reward has shape \(2,\)"),
+    ("four values", r"step must return \(observation, reward, terminated, truncated, info\)"),
+  ],
+)
+def test_a_fault_names_the_environment_the_copy_and_the_cause(fault, cause):
+  with gym.Gym(factory=toys.Faulty, kwargs={"fault": fault}).open(range(8, 11), 0) as batch:
+    batch.step(toys.act(0, 0, 0))
+    message = rf"Faulty failed \(copy 9, at step 2 of episode 0\): {cause}"
+    with pytest.raises(errors.LockstepError, match=message) as caught:
+      batch.step(toys.act(0, 2, 0))
+  assert caught.value.exit_status == errors.EXIT_FAILED
+
+
+def test_a_nan_in_a_vector_version_names_the_copy():
+  batch = gym.Gym().open(range(8, 11), 0)
+  batch._batch.state[0, 2] = np.nan
+  with pytest.raises(errors.LockstepError, match=r"CartPole-v1 failed \(copy 10, .*holds a NaN"):
+    batch.step(toys.act(0, 0, 0))
+
+
+def test_a_nan_from_the_policy_is_not_blamed_on_the_environment_alone():
+  batch = gym.Gym("Pendulum-v1").open(range(2), 0)
+  with pytest.raises(errors.LockstepError, match=r"copy 1.*policy had given it a NaN action"):
+    batch.step({"action": np.array([[0.0], [np.nan]], np.float32)})
+
+
+def test_an_info_key_must_name_a_number():
+  batch = gym.Gym(factory=toys.Counter, info_keys=["text"]).open(range(1), 0)
+  with pytest.raises(errors.LockstepError, match=r"info\['text'\] is 'words'"):
+    batch.step(toys.act(0))
+
+
+def needs_an_extra():
+  raise gymnasium.error.DependencyNotInstalled("Box2D is not installed")
+
+
+@pytest.mark.parametrize(
+  ("settings", "message"),
+  [
+    ({"id": "CartPol-v1"}, r"Gym.id = 'CartPol-v1'.*CartPole.*module:Name-v0"),
+    ({"id": "no_such_module:A-v0"}, r"Gym.id = 'no_such_module:A-v0' needs a module"),
+    ({"id": "not an id"}, "Gym.id = 'not an id'"),
+    ({"id": 3}, "Gym.id is 3"),
+    ({"kwargs": {"gravty": 1}}, "Gym.kwargs = {'gravty': 1} cannot be built"),
+    ({"kwargs": [1]}, "Gym.kwargs is"),
+    ({"factory": needs_an_extra}, "Gym.factory = @needs_an_extra needs a module.*Box2D"),
+    ({"factory": dict}, "returned dict, and must return a gymnasium.Env"),
+    ({"factory": "make"}, "Gym.factory is 'make'"),
+    ({"factory": toys.Counter, "id": "Acrobot-v1"}, "both set"),
+    ({"factory": lambda: toys.Echo(spaces.Text(3), spaces.Discrete(2))}, "observation.*Text.*Box"),
+    ({"wrappers": wrappers.FrameStack()}, "Gym.wrappers is"),
+    ({"wrappers": [wrappers.FrameStack]}, r"Gym.wrappers\[0\].*@FrameStack\(\)"),
+    ({"info_keys": "lives"}, "Gym.info_keys is 'lives'"),
+    ({"processes": -1}, "Gym.processes is -1"),
+    ({"vectorize": "no"}, "Gym.vectorize is 'no'"),
+    ({"timeout_seconds": 0}, "Gym.timeout_seconds is 0"),
+  ],
+)
+def test_a_bad_setting_is_named(settings, message):
+  with pytest.raises(errors.InputError, match=message):
+    gym.Gym(**settings)
+
+
+def test_metadata_has_the_id_only_if_that_rebuilds_the_environment():
+  assert gym.Gym("Acrobot-v1").metadata == {"gym_id": "Acrobot-v1"}
+  assert gym.Gym(toys.COUNTER).metadata == {"gym_id": toys.COUNTER}
+  assert gym.Gym("Counter-v0").metadata == {}
+  assert gym.Gym(kwargs={"max_episode_steps": 9}).metadata == {}
+  assert gym.Gym(wrappers=[wrappers.ActionRepeat(2)]).metadata == {}
+  assert gym.Gym(factory=toys.Counter).metadata == {}
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_kwargs_from_gin_reach_the_environment(vectorize):
+  gin.parse_config("Gym.kwargs = {'max_episode_steps': 2}")
+  with gym.Gym(vectorize=vectorize).open(range(1), 0) as batch:
+    assert [batch.step(toys.act(0)).truncated[0] for _ in range(4)] == [False, True, False, True]
+
+
+def test_rendering_draws_the_first_copy():
+  with gym.Gym().open(range(2), 0, render=True) as batch:
+    frame = batch.render()
+  assert frame.shape == (400, 600, 3) and frame.dtype == np.uint8 and frame.std() > 0
+  with pytest.raises(errors.InputError, match="must take render_mode"):
+    gym.Gym(factory=toys.Counter).open(range(1), 0, render=True)
+
+
+def test_recall_pays_only_for_remembering():
+  env = gym.Gym("trainer.envs.recall:Recall-v0", info_keys=["correct"])
+  with env.open(range(200), 0) as batch:
+    cues = batch.observation["observation/cue"].argmax(1)
+    for _ in range(3):
+      assert not batch.step({"action": cues}).reward.any()
+      assert not batch.observation["observation/cue"].any()
+    step = batch.step({"action": np.where(np.arange(200) < 100, cues, 0)})
+  assert step.terminated.all() and step.reward[:100].all()
+  assert step.reward[100:].mean() == pytest.approx(0.25, abs=0.1)
+  np.testing.assert_array_equal(step.info["correct"], step.reward)
+
+
+def test_the_host_modules_do_without_tensorflow():
+  code = "import sys; from trainer.envs import gym, recall, tfagents, wrappers; print(*sys.modules)"
+  modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+  assert "gymnasium" in modules and "tensorflow" not in modules

@@ -1,0 +1,121 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from tests.envs import toys
+from trainer import errors
+from trainer.data.specs import Field
+from trainer.envs import gym
+
+UNIT = spaces.Box(0, 1, (1,))
+
+
+def echo(*arguments, **settings):
+  return gym.Gym(factory=lambda: toys.Echo(*arguments, **settings))
+
+
+def test_nested_observations_become_flat_fields():
+  space = spaces.Dict(
+    position=spaces.Box(-1, 2, (2,), np.float64),
+    speed=spaces.Box(0, np.finfo(np.float32).max, (1,)),
+    eyes=spaces.Tuple(
+      [spaces.Box(0, 255, (4, 4, 3), np.uint8), spaces.Box(0, 255, (4, 4), np.uint8)]
+    ),
+    memory=spaces.Box(0, 255, (1,), np.uint8),
+    floor=spaces.Discrete(3, start=-1),
+    dials=spaces.MultiDiscrete([2, 5], start=[1, 10]),
+    lamps=spaces.MultiBinary(2),
+  )
+  observation = space.sample() | {"floor": -1, "dials": np.array([2, 13])}
+  env = echo(space, UNIT, observation)
+  assert env.fields == {
+    "observation/position": Field((2,), low=(-1, -1), high=(2, 2)),
+    "observation/speed": Field((1,)),
+    "observation/eyes/0": Field((4, 4, 3), "uint8"),
+    "observation/eyes/1": Field((4, 4, 1), "uint8"),
+    "observation/memory": Field((1,), low=(0,), high=(255,)),
+    "observation/floor": Field((), "int32", classes=(3,)),
+    "observation/dials": Field((2,), "int32", classes=(2, 5)),
+    "observation/lamps": Field((2,), "int32", classes=(2, 2)),
+    "action": Field((1,), low=(0,), high=(1,)),
+  }
+  seen = env.open(range(2), 0).observation
+  assert {*seen, "action"} == set(env.fields)
+  for path, array in seen.items():
+    assert (array.shape, array.dtype) == ((2, *env.fields[path].shape), env.fields[path].dtype)
+  assert seen["observation/floor"].tolist() == [0, 0]
+  assert seen["observation/dials"].tolist() == [[1, 3], [1, 3]]
+  np.testing.assert_array_equal(seen["observation/eyes/1"][0, ..., 0], observation["eyes"][1])
+
+
+def test_actions_are_nested_offset_clipped_and_rounded():
+  space = spaces.Dict(
+    gear=spaces.Discrete(3, start=-1),
+    pedals=spaces.Tuple([spaces.Box(0, np.inf, (2,)), spaces.Box(0, 9, (1,), np.int64)]),
+    lamps=spaces.MultiBinary(2),
+  )
+  action = {
+    "action/gear": np.array([0, 2], np.int32),
+    "action/pedals/0": np.array([[-5, 5], [1, 2]], np.float32),
+    "action/pedals/1": np.array([[2.6], [20]], np.float32),
+    "action/lamps": np.array([[0, 1], [1, 1]], np.int32),
+  }
+  taken = []
+  echo(UNIT, space, taken=taken).open(range(2), 0).step(action)
+  np.testing.assert_equal(taken[0], {"gear": -1, "pedals": ([0, 5], [3]), "lamps": [0, 1]})
+  np.testing.assert_equal(taken[1], {"gear": 1, "pedals": ([1, 2], [9]), "lamps": [1, 1]})
+  assert action["action/pedals/0"][0, 0] == -5
+
+
+def test_taxis_mask_comes_from_info():
+  env = gym.Gym("Taxi-v4")
+  assert env.fields["observation/observation"] == Field((), "int32", classes=(500,))
+  assert env.fields["observation/action_mask"] == Field((6,), "bool")
+  taxi = gymnasium.make("Taxi-v4").unwrapped
+  with env.open(range(3), 0) as batch:
+    for _ in range(10):
+      states, masks = (
+        batch.observation[f"observation/{k}"] for k in ("observation", "action_mask")
+      )
+      np.testing.assert_array_equal(masks, [taxi.action_mask(state) for state in states])
+      batch.step({"action": masks.argmax(1)})
+
+
+@pytest.mark.parametrize(
+  "mask",
+  [np.array([0, 1, 1, 0, 1]), (np.array([0, 1]), np.array([1, 0, 1])), [[0, 1, 1], [1, 0, 1]]],
+  ids=["joined", "apart", "padded"],
+)
+def test_a_multi_discrete_mask_has_a_padded_row_for_each_element(mask):
+  env = echo(UNIT, spaces.MultiDiscrete([2, 3]), info={"action_mask": mask})
+  assert env.fields["observation/action_mask"] == Field((2, 3), "bool")
+  seen = env.open(range(1), 0).observation["observation/action_mask"]
+  assert seen.tolist() == [[[False, True, False], [True, False, True]]]
+
+
+def test_a_mask_in_the_observation_is_nested_as_the_actions_are():
+  space = spaces.Dict(board=UNIT, action_mask=spaces.Dict(move=spaces.MultiBinary(2)))
+  observation = {"board": [0.5], "action_mask": {"move": [1, 0]}}
+  env = echo(space, spaces.Dict(move=spaces.Discrete(2), force=UNIT), observation)
+  seen = env.open(range(1), 0).observation
+  assert set(seen) == {"observation/board", "observation/action_mask/move"}
+  np.testing.assert_array_equal(seen["observation/action_mask/move"], [[True, False]], strict=True)
+
+
+def test_only_an_episodes_last_info_may_lack_the_mask():
+  class Masked(toys.Counter):
+    def reset(self, **kwargs):
+      return super().reset(**kwargs)[0], {"action_mask": [1, 1, 0]}
+
+  batch = gym.Gym(factory=Masked).open(range(1), 0)
+  assert batch.step(toys.act(1)).next_observation["observation/action_mask"].all()
+  with pytest.raises(errors.LockstepError, match="gave no action_mask"):
+    batch.step(toys.act(0))
+
+
+def test_a_mask_that_does_not_fit_is_refused():
+  with pytest.raises(errors.InputError, match="action_mask fits no discrete part"):
+    echo(UNIT, UNIT, info={"action_mask": [1]})
+  with pytest.raises(errors.LockstepError, match="has 2 entries for 3 choices"):
+    echo(UNIT, spaces.Discrete(3), info={"action_mask": [1, 1]}).open(range(1), 0)
