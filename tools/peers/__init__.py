@@ -1,0 +1,34 @@
+"""Other libraries' PPO, for side-by-side benchmarks. Each is installed in a venv of its own."""
+
+import json
+import pathlib
+import subprocess
+import sys
+import venv
+
+_HERE = pathlib.Path(__file__).resolve().parent
+_VENVS = _HERE.parent.parent / "build" / "peers"
+
+
+def measure(name: str) -> float:
+  """Returns the environment steps per second of a peer, "sb3" or "rejax", learning included."""
+  names = sorted(path.stem for path in _HERE.glob("*.txt"))
+  if name not in names:
+    raise ValueError(f"There is no peer {name!r}. Choose from {', '.join(names)}.")
+  command = [_install(name), _HERE / f"{name}_ppo.py"]
+  output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+  return float(json.loads(output.splitlines()[-1])["steps_per_second"])
+
+
+def _install(name: str) -> pathlib.Path:
+  """Returns the peer's interpreter, installing it unless its requirements are there already."""
+  home, requirements = _VENVS / name, _HERE / f"{name}.txt"
+  python, installed = home / "bin" / "python", home / "installed.txt"
+  if not (python.exists() and installed.exists()) or (
+    installed.read_bytes() != requirements.read_bytes()
+  ):
+    print(f"Installing {name} in {home}", file=sys.stderr)
+    venv.create(home, clear=True, symlinks=True, with_pip=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
+    installed.write_bytes(requirements.read_bytes())  # Last, so a broken install is done again.
+  return python
