@@ -18,6 +18,7 @@ from trainer.cluster.task import Task
 from trainer.cluster.vitals import Outcome, Vitals
 
 STACKS_SIGNAL = signal.SIGUSR1
+STOPPING = "Asked to stop; saving first. A second Ctrl-C ends the run without that."
 STOPPED = "Stopped on request. Run the same command with --run_dir={} to go on."
 
 
@@ -40,7 +41,11 @@ def _watch(plan: Plan, vitals: Vitals, log: TextIO, ended: threading.Event) -> N
   """Reports a stall. It ends nothing, since a lone process may be sitting at a breakpoint."""
   pid_file = run_directory.PidFile(plan.run_dir, plan.layout.name)
   clock, ticks, since = process.Clock(), -1, 0.0
+  stopping = False
   while True:
+    if vitals.stop and not stopping:
+      stopping = True
+      logging.warning(STOPPING)
     pid_file.update(vitals.phase, parent=None, child=os.getpid())
     now = clock.tick()
     if vitals.ticks != ticks:

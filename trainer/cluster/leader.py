@@ -41,7 +41,9 @@ class Leader:
     reports = {layout.name: own} | self._roll.reports
     self._clock.tick()
     orders.saves = saves
-    orders.stop |= any(report.stop for report in reports.values())
+    if not orders.stop and any(report.stop for report in reports.values()):
+      orders.stop = True
+      logging.warning(child.STOPPING)
     orders.live_actors = sum(name.startswith("actor:") for name in self._alive())
     outcomes = [report.outcome for report in reports.values() if report.outcome]
     if fatal := [outcome for outcome in outcomes if outcome.fatal]:
@@ -66,10 +68,12 @@ class Leader:
     unheard = [name for name in others if name not in self._roll.reports]
     return not self._alive() and all(self._roll.silence(n) > SUSPECT_SECONDS for n in unheard)
 
-  def discard_keys(self) -> None:
-    if self.orders.generation:
-      with contextlib.suppress(errors.LockstepError):  # They expire anyway.
-        self._store.attempt(lambda: self._store.discard(self.orders.generation))
+  def release_keys(self) -> None:
+    """Frees the generation's memory in Redis, once its last readers have had time to finish."""
+    generation, seconds = self.orders.generation, self._plan.timeout_seconds
+    if generation:
+      with contextlib.suppress(errors.LockstepError):  # They expire anyway, only later.
+        self._store.attempt(lambda: self._store.expire(generation, seconds))
 
   def _alive(self) -> list[str]:
     return [
@@ -79,7 +83,7 @@ class Leader:
     ]
 
   def _gather(self) -> None:
-    self.discard_keys()
+    self.release_keys()
     self.orders.generation = run_directory.claim_generation(self._plan.run_dir)
     self.orders.go = False
 
@@ -103,8 +107,8 @@ class Leader:
 
   def _watch(self, workers: list[Report]) -> None:
     # A report still tells of the last generation until its sender has heard the order to go.
-    outcomes = [report.outcome for report in workers if report.phase != "waiting"]
-    if outcomes and workers[0].outcome and not workers[0].outcome.failed:
+    outcomes = [report.outcome for report in workers if report.started]
+    if workers[0].started and workers[0].outcome and not workers[0].outcome.failed:
       self.orders.outcome = workers[0].outcome
       return
     if any(outcome and outcome.lost for outcome in outcomes):

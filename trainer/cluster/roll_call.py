@@ -21,6 +21,7 @@ class Report:
 
   Attributes:
     generation: the one that it is ready for, or running.
+    started: whether it has acted on that generation's order to go.
     phase: what its child is doing.
     ticks: its child's progress.
     outcome: how its child ended. It is kept until the next generation starts.
@@ -29,7 +30,8 @@ class Report:
   """
 
   generation: str = ""
-  phase: str = "waiting"
+  started: bool = False
+  phase: str = "gathering"
   ticks: int = 0
   outcome: Outcome | None = None
   stop: bool = False

@@ -108,10 +108,10 @@ class Store:
           ) from None
         time.sleep(0.1)
 
-  def discard(self, part: str) -> None:
-    """Deletes the keys whose names go on with `part`."""
+  def expire(self, part: str, seconds: float) -> None:
+    """Sets the time to live of the keys whose names go on with `part`."""
     for key in self.client.scan_iter(match=self.key(part, "*"), count=1000):
-      self.client.unlink(key)
+      self.client.pexpire(key, int(1000 * seconds))
 
 
 def _address(url: str) -> str:

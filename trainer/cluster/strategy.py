@@ -4,7 +4,7 @@ import signal
 import threading
 
 import tensorflow as tf
-from tensorflow.core.protobuf import coordination_config_pb2
+from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
 

@@ -34,6 +34,7 @@ class Supervisor:
     self._vitals = vitals
     self._name = plan.layout.name
     self._is_worker = plan.layout.role == "worker"
+    self._patience = min(SUSPECT_SECONDS, plan.timeout_seconds / 2)
     self._store = Store(plan.redis_url, plan.run, plan.timeout_seconds, socket_seconds=2.0)
     self._roll = RollCall(self._store, plan.layout)
     is_chief = self._name == plan.layout.chief
@@ -44,6 +45,8 @@ class Supervisor:
     self._generation = ""
     self._clock = process.Clock()
     self._began: dict[str, float] = {}
+    self._outage = ""
+    self._last_contact = 0.0
     self._warned: set[str] = set()
     self._earlier_saves = 0
     self._failures = 0
@@ -65,10 +68,9 @@ class Supervisor:
       self._pid_file.remove()
 
   def _step(self) -> Outcome | None:
-    self._clock.tick()
     self._check_child()
     orders = self._leader.orders if self._leader else self._roll.orders
-    outage = ""
+    self._outage = ""
     try:
       self._roll.exchange(orders if self._leader else self._report)
       if self._leader:
@@ -76,8 +78,11 @@ class Supervisor:
       else:
         orders = self._roll.orders
     except errors.PeerLostError as error:
-      outage = str(error)
-    if outcome := orders.outcome or self._check_contact(outage):
+      self._outage = str(error)
+    self._clock.tick()
+    if not self._outage:
+      self._last_contact = self._clock.now
+    if outcome := orders.outcome or self._check_contact():
       return outcome
     self._obey(orders)
     self._pid_file.update(
@@ -132,22 +137,22 @@ class Supervisor:
     self._earlier_saves = self._vitals.saves = self._earlier_saves + self._child.vitals.saves
     self._child = None
     self._began.pop("stall", None)
-    self._report.outcome, self._report.phase = outcome, "ended"
+    self._report.outcome = outcome
     if outcome and outcome.echo:
       logs.detail(f"Lost touch with the others: {outcome.message}")
     elif outcome and outcome.lost:
       logging.warning("%s.", outcome.message)
 
-  def _check_contact(self, outage: str) -> Outcome | None:
+  def _check_contact(self) -> Outcome | None:
     """Names whoever is silent. Returns an outcome if there is no point in waiting any longer."""
     plan, own = self._plan, self._report.outcome
     groups = self._leader.awaited() if self._leader else [[plan.layout.chief]]
     silences = {", ".join(group): min(map(self._roll.silence, group)) for group in groups}
-    redis = f"Redis at {self._store.address}"
-    if seconds := self._lasted("outage", bool(outage)):
-      silences = {redis: seconds}
-    patience = min(SUSPECT_SECONDS, plan.timeout_seconds / 2)
-    suspects = {who for who, seconds in silences.items() if seconds > patience}
+    if self._outage:
+      silences = {f"Redis at {self._store.address}": self._clock.now - self._last_contact}
+    suspects = {who for who, seconds in silences.items() if seconds > self._patience}
+    if suspects and own and own.fatal:
+      return own
     if news := suspects - self._warned:
       logging.warning(
         "No sign of life from %s; waiting up to %g s.",
@@ -157,8 +162,6 @@ class Supervisor:
     self._warned = suspects
     if not suspects:
       return None
-    if own and own.fatal:
-      return own
     if self._lasted("finished", True) > 1.0 or news:
       self._lasted("finished", False)
       if plan.is_finished():
@@ -167,33 +170,35 @@ class Supervisor:
       return Outcome(errors.EXIT_PREEMPTED, child.STOPPED.format(plan.run_dir))
     if max(silences.values()) <= plan.timeout_seconds:
       return None
-    hint = outage or "Check that it runs, with the same workers in TF_CONFIG and the same Redis."
+    hint = self._outage or "Check that it runs, with the same Redis and the same TF_CONFIG cluster."
     return Outcome(
       errors.EXIT_FAILED,
       f"No sign of life from {', '.join(sorted(suspects))} for {plan.timeout_seconds:g} s "
       f"(Run.timeout_seconds), during {self._report.phase!r}. {hint}",
       self._name,
+      lost=True,
     )
 
   def _obey(self, orders: Orders) -> None:
     report = self._report
     if orders.generation != self._generation:
       self._end_child()
-      self._generation, report.phase = orders.generation, "waiting"
+      self._generation, report.started, report.phase = orders.generation, False, "gathering"
       self._began.pop("unshared", None)
       if orders.go and self._is_worker and not report.outcome:
         # The generation began with an earlier supervisor's child, which this one cannot replace.
-        report.phase = "starting"
-        report.outcome = self._lost("came back with a new supervisor")
+        report.started = True
+        message = f"{self._name} came back with a new supervisor"
+        report.outcome = Outcome(errors.EXIT_FAILED, message, self._name, lost=True)
     if not orders.generation or (report.outcome and report.outcome.fatal):
       return
     if report.generation != orders.generation and not self._sees(orders.generation):
       return
     report.generation = orders.generation
-    if orders.go and (report.phase == "waiting" or self._may_retry(orders)):
+    if orders.go and (not report.started or self._may_retry(orders)):
       plan = dataclasses.replace(self._plan, generation=orders.generation, restarts=orders.restarts)
       self._child = process.Child(child.__name__, plan)
-      report.outcome, report.phase = None, "starting"
+      report.outcome, report.started, report.phase = None, True, "starting"
     if self._child:
       self._child.vitals.live_actors = orders.live_actors
       if orders.stop or self._vitals.stop:
@@ -204,7 +209,9 @@ class Supervisor:
     plan = self._plan
     if plan.layout.role == "actor" or run_directory.current_generation(plan.run_dir) == generation:
       return True
-    if self._lasted("unshared", True) > min(SUSPECT_SECONDS, plan.timeout_seconds / 2):
+    # Old orders prove nothing: the chief may since have recorded another generation.
+    in_touch = not self._outage and self._roll.silence(plan.layout.chief) < 1.0
+    if self._lasted("unshared", in_touch) > self._patience:
       error = errors.InputError(
         f"{self._name} does not see what {plan.layout.chief} wrote to its run directory in "
         f"{plan.run_dir}. --run_dir must be one directory, on a file system that they all share."
@@ -234,20 +241,24 @@ class Supervisor:
       self._child.vitals.stop = True
       if self._is_worker and outcome.failed:
         self._end_child()
-    with contextlib.suppress(errors.LockstepError):
-      if self._leader:
-        self._leader.orders.outcome = outcome
-        deadline = time.monotonic() + SUSPECT_SECONDS
-        self._roll.exchange(self._leader.orders)
-        while not self._leader.all_have_left() and time.monotonic() < deadline:
-          time.sleep(process.POLL_SECONDS / 4)
-          self._roll.exchange(self._leader.orders)
-        self._leader.discard_keys()
-      else:
-        self._roll.exchange(dataclasses.replace(self._report, outcome=outcome, gone=True))
+    if not self._outage:
+      with contextlib.suppress(errors.LockstepError):
+        self._announce(outcome)
     deadline = time.monotonic() + (2.0 if outcome.failed else self._plan.timeout_seconds)
     while self._child and not self._child.outcome() and time.monotonic() < deadline:
       time.sleep(process.POLL_SECONDS / 4)
+
+  def _announce(self, outcome: Outcome) -> None:
+    if not self._leader:
+      self._roll.exchange(dataclasses.replace(self._report, outcome=outcome, gone=True))
+      return
+    self._leader.orders.outcome = outcome
+    deadline = time.monotonic() + SUSPECT_SECONDS
+    self._roll.exchange(self._leader.orders)
+    while not self._leader.all_have_left() and time.monotonic() < deadline:
+      time.sleep(process.POLL_SECONDS / 4)
+      self._roll.exchange(self._leader.orders)
+    self._leader.release_keys()
 
 
 def _run_launched(plan: Plan, vitals: Vitals) -> Outcome:

@@ -95,16 +95,14 @@ class Vitals(ctypes.Structure):
     return cls.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(cls)))
 
   def report(self, phase: str) -> None:
-    self._phase = phase.encode()[:_LABEL_BYTES]
+    self._phase, self._stage = phase.encode()[:_LABEL_BYTES], b""
     self.ticks += 1
 
   @contextlib.contextmanager
   def at_barrier(self, stage: str) -> Iterator[None]:
     self._stage = stage.encode()[:_LABEL_BYTES]
-    try:
-      yield
-    finally:
-      self._stage = b""
+    yield
+    self._stage = b""  # After an error it stays, to show where that happened.
 
   @property
   def phase(self) -> str:
