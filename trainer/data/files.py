@@ -193,11 +193,22 @@ def read_json(path: str) -> dict[str, Any]:
       text = data.decode("cp1252")
     value = json.loads(text)
   except (ValueError, RecursionError) as error:
-    cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-    raise InputError(f"{path} is not valid JSON ({cause}). Mend it or restore it.") from None
+    raise InputError(f"{path} is not valid JSON: {_cause(error)}. Mend it or restore it.") from None
   if not isinstance(value, dict):
     raise InputError(f"{path} should hold one JSON object, in braces. Mend it or restore it.")
   return value
+
+
+def _cause(error: Exception) -> str:
+  if not isinstance(error, json.JSONDecodeError):
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+  before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+  if not rest.strip():
+    return f"it is cut short at line {error.lineno}" if before else "it is empty"
+  if before.endswith(",") and rest.startswith(("}", "]")):
+    return f"the {rest[0]} on line {error.lineno} has a comma before it"
+  found = "a comment" if rest.startswith(("//", "/*", "#")) else repr(rest[:20])
+  return f"line {error.lineno}, column {error.colno} has {found} ({error.msg})"
 
 
 def write_json(path: str, value: dict[str, Any]) -> None:

@@ -85,9 +85,11 @@ def read_manifest(path: str) -> dict[str, Any]:
   manifest = files.read_json(name)
   if manifest.get("format") != FORMAT:
     raise InputError(f'{name} is not the manifest of a dataset: it lacks "format": "{FORMAT}".')
-  if manifest.get("version") != VERSION:
+  if not isinstance(manifest.get("version"), int | float):
+    raise InputError(f'{name} is damaged: its "version" should be a number. Restore it.')
+  if manifest["version"] != VERSION:
     raise InputError(
-      f"{name} has format version {manifest.get('version')!r}, and this Lockstep reads version "
+      f"{name} has format version {manifest['version']}, and this Lockstep reads version "
       f"{VERSION}. Upgrade Lockstep."
     )
   return manifest

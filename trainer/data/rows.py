@@ -1,5 +1,6 @@
 """Checks a user's values against their fields, and puts them in the form that is stored."""
 
+import functools
 import io
 import math
 from collections.abc import Mapping
@@ -26,7 +27,12 @@ class RowError(ValueError):
 
 
 def stored(field: specs.Field) -> np.dtype:
-  return np.dtype(field.dtype).newbyteorder("<")
+  return _little_endian(field.dtype)
+
+
+@functools.cache
+def _little_endian(dtype: str) -> np.dtype:
+  return np.dtype(dtype).newbyteorder("<")
 
 
 def flatten(value: Any, root: str) -> dict[str, Any]:

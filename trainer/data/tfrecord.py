@@ -85,8 +85,8 @@ def values(feature: Any) -> np.ndarray | list[bytes]:
     packed, count = feature.float_list.SerializeToString(), len(feature.float_list.value)
     return np.frombuffer(packed, "<f4", count, len(packed) - 4 * count)
   if kind == "int64_list":
-    return np.array(feature.int64_list.value, np.int64)
-  return list(feature.bytes_list.value)
+    return np.array(feature.int64_list.value[:], np.int64)
+  return feature.bytes_list.value[:]
 
 
 def _checksum(data: bytes) -> bytes:

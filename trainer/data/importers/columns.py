@@ -1,5 +1,6 @@
 """Reads files that hold one `tf.train.Example` a step, as blocks of rows."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -57,14 +58,15 @@ def _value(features: Any, key: str, field: specs.Field) -> Any:
     if not isinstance(values, list) or len(values) != 1:
       raise ValueError(f"should have one byte string in {key!r}")
     return values[0]
+  size = math.prod(field.shape)
   if isinstance(values, list):
     data, dtype = b"".join(values), rows.stored(field)
-    if len(data) != field.size * dtype.itemsize:
+    if len(data) != size * dtype.itemsize:
       raise ValueError(
         f"has {len(data)} bytes in {key!r}, where {field.dtype} of shape {field.shape} is expected"
       )
     return np.frombuffer(data, dtype)
-  if len(values) != field.size:
+  if len(values) != size:
     raise ValueError(f"has {len(values)} values in {key!r}, where shape {field.shape} is expected")
   return values
 

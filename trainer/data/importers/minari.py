@@ -121,7 +121,7 @@ class Minari(source.Source):
     """An entry of `metadata.json`, which holds JSON inside strings."""
     if not self.sidecars:
       return {}
-    with source.understood(self.sidecars[0], "Minari's metadata"):
+    with source.understood(self.sidecars[0], f"Minari's metadata, at {key}"):
       value = files.read_json(self.sidecars[0]).get(key) or {}
       return dict(json.loads(value) if isinstance(value, str) else value)
 
@@ -130,7 +130,7 @@ class Minari(source.Source):
     fields: specs.Fields = {}
     for root in _ROOTS.values():
       if space := self._described(f"{root}_space"):
-        with source.understood(self.sidecars[0], "Minari's metadata"):
+        with source.understood(self.sidecars[0], f"Minari's metadata, at {root}_space"):
           fields.update(_space_fields(space, root))
     return fields
 

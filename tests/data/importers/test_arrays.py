@@ -1,0 +1,90 @@
+import h5py
+import numpy as np
+import pytest
+
+from trainer.data import specs
+from trainer.errors import InputError
+
+
+def save_hdf5(path, **arrays):
+  with h5py.File(path, "w") as file:
+    file.update(arrays)
+
+
+def save_by_column(path, **arrays):
+  np.savez(path, **{name: np.asfortranarray(array) for name, array in arrays.items()})
+
+
+def d4rl(truth):
+  def join(part):
+    return np.concatenate([part(e) for e in truth])
+
+  return {
+    "observations": join(lambda e: e.observation[:-1]),
+    "next_observations": join(lambda e: e.observation[1:].astype(">f8")),
+    "actions": join(lambda e: e.action),
+    "rewards": join(lambda e: e.reward[:, None]),
+    "terminals": join(lambda e: [0.0] * (e.steps - 1) + [e.terminated]),
+    "timeouts": join(lambda e: [False] * (e.steps - 1) + [not e.terminated]),
+  }
+
+
+@pytest.mark.parametrize("save", [save_hdf5, np.savez_compressed, save_by_column])
+@pytest.mark.parametrize("without", ["timeouts", "next_observations"])
+def test_d4rl(tmp_path, load, truth, check, save, without):
+  arrays = d4rl(truth)
+  del arrays[without]
+  save(tmp_path / "a.npz", **arrays)
+  check(load((tmp_path / "a.npz").rename(tmp_path / "unnamed")), without != "next_observations")
+
+
+def test_a_file_an_episode_with_its_final_observation(tmp_path, load, truth, check):
+  for number, e in enumerate(truth):
+    ends = [False] * (e.steps - 1) + [e.terminated]
+    np.savez(tmp_path / f"{number * 5}.npz", s=e.observation, a=e.action, r=e.reward, d=ends)
+  with pytest.raises(InputError, match=r"s: float32 \(4, 2, 3\)(.|\n)*Records.field_map"):
+    load(tmp_path)
+  field_map = {"observation": "s", "action": "a", "reward": "r", "terminated": "d"}
+  check(load(tmp_path, field_map=field_map))
+
+
+def test_groups_infos_and_text(tmp_path, load):
+  arrays = {"observations/arm": np.zeros((2, 3)), "observations/say": ["a", "é"], "actions": [0, 1]}
+  others = {"infos/qpos": np.ones((2, 4)), "metadata/weights": np.ones(2), "metadata/name": "SAC"}
+  save_hdf5(tmp_path / "a.hdf5", **arrays, **others)
+  (episode,) = load(tmp_path, observation="say").read_episodes()
+  assert specs.part(episode, "observation").keys() == {"say"}
+  assert episode["observation/say"].tolist() == ["a", "é", "é"]
+  assert specs.part(episode, "extra").keys() == {"infos/qpos"}
+
+
+@pytest.mark.parametrize(
+  ("arrays", "message"),
+  [
+    ({"obs": np.array([{}, {}]), "actions": [0, 1]}, "pickled Python objects"),
+    ({"obs": np.zeros(5), "actions": [0, 1]}, "obs has 5, actions has 2"),
+    ({"obs": [0, 1], "actions": [0, 1], "rewards": np.ones((2, 3))}, "cannot be the reward"),
+    ({"obs": np.zeros(0), "actions": np.zeros(0)}, "holds no steps"),
+  ],
+)
+def test_bad_arrays(tmp_path, load, arrays, message):
+  np.savez(tmp_path / "a.npz", **arrays)
+  with pytest.raises(InputError, match=message):
+    load(tmp_path)
+
+
+@pytest.mark.parametrize("save", [save_hdf5, np.savez])
+def test_a_cut_file(tmp_path, load, save):
+  path = tmp_path / "a.npz"
+  save(path, obs=np.zeros(100), actions=np.zeros(100))
+  path.write_bytes(path.read_bytes()[:-30])
+  with pytest.raises(InputError, match=r"a\.npz cannot be read"):
+    load(path)
+
+
+def test_huge_steps_are_refused_unread(tmp_path, load):
+  with h5py.File(tmp_path / "a.h5", "w") as file:
+    file.create_dataset("observations", (2, 1 << 20, 1 << 20), "f4", chunks=True)
+    file["actions"] = [0, 1]
+  with pytest.raises(InputError, match="over the limit of 256 MiB"):
+    load(tmp_path)
