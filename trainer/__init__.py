@@ -1,9 +1,45 @@
 """Lockstep: a trainer for learning from rollouts on one to many machines."""
 
+import importlib
 import os
+from typing import Any
 
 # TensorFlow Probability and TF-Agents import only if `tf.keras` is Keras 2. Our networks use
 # `import keras`, which stays Keras 3.
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+# The public API, each name with its module. They load on first use, since most import TensorFlow.
+_PUBLIC = {
+  "Algorithm": "algorithm",
+  "Context": "algorithm",
+  "Loss": "algorithm",
+  "Metric": "algorithm",
+  "Priority": "algorithm",
+  "Batch": "data.batch",
+  "Field": "data.specs",
+  "Spec": "data.specs",
+  "Dataset": "data.format",
+  "RolloutWriter": "data.writer",
+  "Policy": "networks.policy",
+  "Inputs": "networks.inputs",
+  "Encoder": "networks.encoders",
+  "MLP": "networks.encoders",
+  "ConvNet": "networks.encoders",
+  "Head": "networks.heads",
+  "InGraph": "envs.base",
+  "Imitation": "algorithms.imitation",
+  "A2C": "algorithms.policy_gradient",
+  "PPO": "algorithms.policy_gradient",
+  "REINFORCE": "algorithms.policy_gradient",
+  "VTrace": "algorithms.policy_gradient",
+  "InputError": "errors",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+  if name not in _PUBLIC:
+    raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+  return getattr(importlib.import_module(f"trainer.{_PUBLIC[name]}"), name)

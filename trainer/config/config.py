@@ -93,16 +93,17 @@ class Config:
     return reading.read(self.files, self.params)
 
 
-def check_all_used() -> None:
+def check_all_used(params_only: bool = False) -> None:
   """Raises one InputError that lists the bindings with no effect. Call it once all is built.
 
   A configurable that has not been called yet counts as used if a used binding refers to it, or the
   user's own code names it. A file's bindings for something that a later layer replaced are only
-  warned about.
+  warned about. A command that builds only part of a run checks only the `params`, not the files.
   """
   _loaded.usage = usage = Usage(_loaded.history, _loaded.names)
-  if usage.unused:
-    lines = [f"\n  {_loaded.short_key(b)} ({b.place}): {why}" for b, why in usage.unused]
+  unused = [(b, why) for b, why in usage.unused if b.source == reading.PARAMETER or not params_only]
+  if unused:
+    lines = [f"\n  {_loaded.short_key(b)} ({b.place}): {why}" for b, why in unused]
     raise InputError("These bindings have no effect. Correct or remove them:" + "".join(lines))
   for binding, replacer in usage.displaced:
     logging.warning(

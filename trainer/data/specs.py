@@ -78,7 +78,12 @@ def is_under(path: str, root: str) -> bool:
 
 def under(flat: Mapping[str, T], root: str) -> dict[str, T]:
   """The entries at or below `root`, with their paths whole."""
-  return {path: value for path, value in flat.items() if is_under(path, root)}
+  return {path: flat[path] for path in flat if is_under(path, root)}
+
+
+def mask_of(action_path: str) -> str:
+  """The path of the observation that says which choices of an action are legal."""
+  return f"{OBSERVATION}/{ACTION_MASK}{action_path.removeprefix(ACTION)}"
 
 
 def flatten(value: Any, root: str) -> dict[str, Any]:
@@ -93,3 +98,54 @@ def part(flat: Mapping[str, Any], root: str) -> Any:
   if root in flat:
     return flat[root]
   return {path[len(root) + 1 :]: value for path, value in under(flat, root).items()}
+
+
+def nest(flat: Mapping[str, Any], root: str) -> Any:
+  """Undoes `flatten` wholly."""
+  if root in flat:
+    return flat[root]
+  keys = dict.fromkeys(path.partition("/")[0] for path in part(flat, root))
+  return {key: nest(flat, f"{root}/{key}") for key in keys}
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+  """What an algorithm knows of its data before it sees any.
+
+  Attributes:
+    fields: one step's arrays, by path.
+    statistics: for recorded data, the moments of its numeric fields, by path.
+    metadata: what the data says of itself, such as the `gym_id` that made it.
+  """
+
+  fields: Fields
+  statistics: dict[str, Statistics] = dataclasses.field(default_factory=dict)
+  metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+  @property
+  def observation(self) -> Fields:
+    """The observations that a network can take: all but text."""
+    return {p: f for p, f in under(self.fields, OBSERVATION).items() if f.encoding != "text"}
+
+  @property
+  def action(self) -> Fields:
+    return {p: f for p, f in under(self.fields, ACTION).items() if f.encoding != "text"}
+
+  def to_json(self) -> dict[str, Any]:
+    return {
+      "fields": {path: field.to_json() for path, field in self.fields.items()},
+      "statistics": {
+        path: {name: np.asarray(value).tolist() for name, value in vars(moments).items()}
+        for path, moments in self.statistics.items()
+      },
+      "metadata": self.metadata,
+    }
+
+  @classmethod
+  def from_json(cls, value: Mapping[str, Any]) -> "Spec":
+    statistics = {}
+    for path, moments in value["statistics"].items():
+      arrays = {name: np.asarray(v, np.float64) for name, v in moments.items() if name != "count"}
+      statistics[path] = Statistics(count=moments["count"], **arrays)
+    fields = {path: Field.from_json(field) for path, field in value["fields"].items()}
+    return cls(fields, statistics, dict(value["metadata"]))

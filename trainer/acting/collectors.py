@@ -1,0 +1,220 @@
+"""Collectors step a worker's environments with the policy, and return [E, T, ...] rollouts."""
+
+import abc
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer import keys
+from trainer.acting import actor
+from trainer.algorithm import Algorithm
+from trainer.data import specs
+from trainer.data.batch import Tensors, widen
+from trainer.envs.base import Arrays, Environment, InGraph
+from trainer.loop.runtime import Runtime
+
+INFO = "info"
+
+
+class Collector(abc.ABC):
+  """Makes rollouts of E environments for T steps.
+
+  A rollout has the paths of a `Batch`, and `info/<key>`. Where its `weight` is 0, an environment
+  spent the step on resetting.
+
+  Attributes:
+    in_graph: whether `collect` is graph code, which can be compiled together with learning.
+  """
+
+  in_graph = False
+
+  @abc.abstractmethod
+  def collect(self, key: Any) -> Any:
+    """Returns the next rollout, drawing its actions with `key` and the T - 1 keys after it."""
+
+  def save(self) -> Arrays:
+    return {}
+
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:  # noqa: B027
+    """Undoes `save`, given the arrays of all workers, however many there were."""
+
+  def close(self) -> None:  # noqa: B027
+    """Releases the environments."""
+
+
+def make(
+  environment: Environment,
+  algorithm: Algorithm,
+  runtime: Runtime,
+  envs: range,
+  unroll: int,
+  seed: int,
+) -> Collector:
+  if isinstance(environment, InGraph):
+    return GraphCollector(environment, algorithm, envs, unroll, seed)
+  return HostCollector(environment, algorithm, runtime, envs, unroll, seed)
+
+
+def signature(
+  algorithm: Algorithm, spec: specs.Spec, runtime: Runtime, count: int, unroll: int
+) -> dict[str, tf.TensorSpec]:
+  """The tensors of a rollout that a learner gets: all but `info`."""
+  acted = actor.Actor(algorithm, spec, runtime, count).outputs
+  found = {path: (tensor.shape[1:], tensor.dtype) for path, tensor in acted.items()}
+  found.pop("memory", None)
+  for path, field in spec.observation.items():
+    found[path] = found[f"next_{path}"] = field.shape, field.dtype
+  found |= dict.fromkeys(["reward", "weight"], ((), tf.float32))
+  found |= dict.fromkeys(["terminated", "truncated", "first"], ((), tf.bool))
+  return {p: tf.TensorSpec([count, unroll, *shape], dtype) for p, (shape, dtype) in found.items()}
+
+
+def save_rows(prefix: str, envs: range, arrays: Mapping[str, Any]) -> Arrays:
+  """Names [E, ...] arrays so that `restore_rows` can divide them among other workers."""
+  return {f"{prefix}/{name}/{envs.start}": np.asarray(value) for name, value in arrays.items()}
+
+
+def restore_rows(prefix: str, name: str, envs: range, arrays: Mapping[str, np.ndarray]) -> Any:
+  """This worker's rows of an array from `save_rows`, or None if it was not saved."""
+  parts = (key.rpartition("/") for key in arrays)
+  starts = sorted(int(start) for path, _, start in parts if path == f"{prefix}/{name}")
+  if not starts:
+    return None
+  return np.concatenate([arrays[f"{prefix}/{name}/{s}"] for s in starts])[envs.start : envs.stop]
+
+
+class HostCollector(Collector):
+  """Alternates between a compiled policy and environments that run in Python."""
+
+  def __init__(
+    self,
+    environment: Environment,
+    algorithm: Algorithm,
+    runtime: Runtime,
+    envs: range,
+    unroll: int,
+    seed: int,
+  ):
+    self._envs, self._unroll = envs, unroll
+    self._actor = actor.Actor(algorithm, specs.Spec(environment.fields), runtime, len(envs))
+    self._copies = environment.open(envs, seed)
+    self._first = np.ones(len(envs), bool)
+    self._memory = np.zeros([len(envs), algorithm.state_size], np.float32)
+
+  def collect(self, key: np.ndarray) -> Arrays:
+    seen, acted, results, firsts = [], [], [], []
+    actions = list(specs.under(self._actor.outputs, specs.ACTION))
+    for time in range(self._unroll):
+      seen.append(self._copies.observation)
+      firsts.append(self._first)
+      outputs = self._actor(
+        seen[-1], self._first, self._memory, keys.at(key[0], int(key[1]) + time)
+      )
+      self._memory = outputs.pop("memory", self._memory)
+      step = self._copies.step({path: outputs[path] for path in actions})
+      self._first = step.terminated | step.truncated | (self._first & ~step.valid)
+      acted.append(outputs)
+      results.append(step)
+    steps = _stack([step._asdict() for step in results])
+    rollout = _stack(seen) | _stack(acted) | specs.flatten(steps[INFO], INFO)
+    rollout |= {f"next_{path}": value for path, value in steps["next_observation"].items()}
+    rollout |= {name: steps[name] for name in ("reward", "terminated", "truncated")}
+    return rollout | {"first": _stack(firsts), "weight": steps["valid"].astype(np.float32)}
+
+  def save(self) -> Arrays:
+    copies = {f"environment/{name}": value for name, value in self._copies.save().items()}
+    return copies | save_rows("acting", self._envs, {"first": self._first, "memory": self._memory})
+
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    if (first := restore_rows("acting", "first", self._envs, arrays)) is not None:
+      self._first, self._memory = first, restore_rows("acting", "memory", self._envs, arrays)
+    if copies := specs.part(arrays, "environment"):
+      self._copies.restore(copies)
+
+  def close(self) -> None:
+    self._copies.close()
+
+
+def _stack(steps: list[Any]) -> Any:
+  """T dictionaries of [E, ...] arrays -> one of [E, T, ...] arrays."""
+  if isinstance(steps[0], Mapping):
+    return {name: _stack([step[name] for step in steps]) for name in steps[0]}
+  return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))
+
+
+class GraphCollector(Collector):
+  """Runs an in-graph environment and the policy in one loop."""
+
+  in_graph = True
+
+  def __init__(
+    self, environment: InGraph, algorithm: Algorithm, envs: range, unroll: int, seed: int
+  ):
+    self._environment, self._envs, self._unroll = environment, envs, unroll
+    self._act = actor.step_function(algorithm, specs.Spec(environment.fields))
+    start = environment.reset(keys.at(keys.digest(seed, "first reset"), envs.start), len(envs))
+    state = specs.flatten(start, "state") | {"first": tf.ones([len(envs)], tf.bool)}
+    if algorithm.state_size:
+      state["memory"] = tf.zeros([len(envs), algorithm.state_size])
+    self._state = {name: tf.Variable(value, trainable=False) for name, value in state.items()}
+
+  def collect(self, key: tf.Tensor) -> Tensors:
+    environment, count = self._environment, len(self._envs)
+    # One large draw outside the loop costs far less than a small one at every step.
+    starts = environment.reset(keys.fold(key, "reset"), self._unroll * count)
+    starts = {n: tf.reshape(v, [self._unroll, count, *v.shape[1:]]) for n, v in starts.items()}
+
+    def step(time: tf.Tensor, carried: Tensors) -> tuple[Tensors, Tensors]:
+      state = specs.part(carried, "state")
+      observation = environment.observe(state)
+      acted = self._act(carried | observation, key + tf.stack([0, time]))
+      memory = {"memory": acted.pop("memory")} if "memory" in acted else {}
+      action = specs.under(acted, specs.ACTION)
+      state, reward, terminated, truncated = environment.step(state, action)
+      row = observation | acted | {f"next_{p}": v for p, v in environment.observe(state).items()}
+      row |= {"reward": tf.cast(reward, tf.float32), "first": carried["first"]}
+      row |= {"terminated": terminated, "truncated": truncated}
+      done = terminated | truncated
+      state = {
+        name: tf.where(widen(done, value.shape.rank), tf.gather(starts[name], time), value)
+        for name, value in state.items()
+      }
+      return specs.flatten(state, "state") | {"first": done} | memory, row
+
+    carried = {name: variable.read_value() for name, variable in self._state.items()}
+    carried, rollout = _scan(step, carried, self._unroll)
+    for name, variable in self._state.items():
+      variable.assign(carried[name])
+    rollout = {path: tf.experimental.numpy.swapaxes(value, 0, 1) for path, value in rollout.items()}
+    return rollout | {"weight": tf.ones([count, self._unroll])}
+
+  def save(self) -> Arrays:
+    return save_rows("acting", self._envs, {name: v.numpy() for name, v in self._state.items()})
+
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    for name, variable in self._state.items():
+      if (value := restore_rows("acting", name, self._envs, arrays)) is not None:
+        variable.assign(value)
+
+
+def _scan(
+  step: Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]], carried: Tensors, length: int
+) -> tuple[Tensors, Tensors]:
+  """Runs `step` for each time below `length`. Returns the last carry, and its rows as [T, ...]."""
+  if tf.executing_eagerly():
+    layout = step(tf.constant(0), carried)[1]
+  else:
+    step = tf.function(step, autograph=False).get_concrete_function(tf.constant(0), carried)
+    layout = step.structured_outputs[1]  # type: ignore[attr-defined]
+
+  def body(time: tf.Tensor, carried: Tensors, rows: dict[str, tf.TensorArray]) -> tuple[Any, ...]:
+    carried, row = step(time, carried)
+    return time + 1, carried, {path: rows[path].write(time, row[path]) for path in rows}
+
+  rows = {p: tf.TensorArray(v.dtype, length, element_shape=v.shape) for p, v in layout.items()}
+  _, carried, rows = tf.while_loop(
+    lambda time, *_: time < length, body, (tf.constant(0), carried, rows), parallel_iterations=1
+  )
+  return carried, {path: array.stack() for path, array in rows.items()}

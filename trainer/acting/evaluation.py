@@ -1,0 +1,220 @@
+"""Scores a policy over whole episodes: on the workers, in a task of its own, or from a command."""
+
+import dataclasses
+import io
+import json
+import math
+import time
+from collections.abc import Iterator
+
+import gin
+import numpy as np
+from absl import logging
+from PIL import Image
+
+from trainer import config, errors, keys
+from trainer.acting import episodes as episodes_lib
+from trainer.acting import weights
+from trainer.acting.actor import Actor
+from trainer.acting.recorder import Recorder
+from trainer.algorithm import Algorithm
+from trainer.cluster.task import Task
+from trainer.data import specs
+from trainer.envs.base import Environment
+from trainer.loop import durable
+from trainer.loop.journal import Journal
+from trainer.loop.runtime import Runtime
+from trainer.loop.source import Setup
+from trainer.loop.tally import Tally
+
+_AT_ONCE = 64
+_REQUESTS, _SCORES = "evaluate", "scores"
+
+
+@gin.configurable
+@dataclasses.dataclass
+class Evaluation:
+  """How a policy is scored. Every evaluation of a run plays the same seeds, none used in training.
+
+  Attributes:
+    episodes: how many; 0 for no evaluation.
+    every_epochs: how often. The last epoch is always evaluated.
+    environment: where. By default `Run.environment`, or else the one that the data came from.
+    greedy: take the likeliest action, not a sample.
+    max_steps: an episode that lasts longer is cut off, and counted in `eval/cut_off`.
+    video_frames: film this many steps of the first episode, for TensorBoard and `videos/`.
+  """
+
+  episodes: int = 20
+  every_epochs: int = 1
+  environment: Environment | None = None
+  greedy: bool = True
+  max_steps: int = 10_000
+  video_frames: int = 0
+
+  def __post_init__(self) -> None:
+    for name, least in [
+      ("episodes", 0),
+      ("every_epochs", 1),
+      ("max_steps", 1),
+      ("video_frames", 0),
+    ]:
+      value = getattr(self, name)
+      config.require(value >= least, f"Evaluation.{name}", value, f"must be at least {least}")
+
+
+@dataclasses.dataclass
+class Player:
+  """Plays episodes to their ends, each in a copy of its own, so that short ones are not favoured.
+
+  Attributes:
+    video: the GIF of the last `play`, if it was filmed.
+  """
+
+  settings: Evaluation
+  environment: Environment
+  algorithm: Algorithm
+  spec: specs.Spec
+  runtime: Runtime
+  task: Task
+  seed: int
+  video: bytes | None = None
+  _actors: dict[int, Actor] = dataclasses.field(default_factory=dict)
+
+  def __post_init__(self) -> None:
+    ours = self.spec.observation | self.spec.action
+    for path, field in ours.items():
+      theirs = self.environment.fields.get(path)
+      if theirs is None or theirs.shape != field.shape:
+        has = f"has shape {theirs.shape}" if theirs else "is not there"
+        raise errors.InputError(
+          f"The policy needs {path} of shape {field.shape}, but in {self.environment.name} it {has}. "
+          "Set Evaluation.environment to match, or Evaluation.episodes = 0."
+        )
+
+  def play(self, numbers: range, recorder: Recorder | None = None) -> Tally:
+    """Plays the episodes with these numbers. It gives up early if the task is asked to stop."""
+    tally = Tally()
+    for start in range(0, len(numbers), _AT_ONCE):
+      self._play_together(numbers[start : start + _AT_ONCE], tally, recorder)
+    return tally
+
+  def _play_together(self, numbers: range, tally: Tally, recorder: Recorder | None) -> None:
+    settings, count, frames = self.settings, len(numbers), []
+    if count not in self._actors:
+      self._actors[count] = Actor(
+        self.algorithm, self.spec, self.runtime, count, settings.greedy, in_bounds=True
+      )
+    film = settings.video_frames if numbers.start == 0 else 0
+    playing, first = np.ones(count, bool), np.ones(count, bool)
+    returns, lengths = np.zeros(count), np.zeros(count)
+    memory = np.zeros([count, self.algorithm.state_size], np.float32)
+    stream = keys.digest(self.seed, "actions", numbers.start)
+    with self.environment.open(numbers, self.seed, render=bool(film)) as copies:
+      for step_number in range(settings.max_steps):
+        if not playing.any() or self.task.stop_requested:
+          break
+        self.task.report("evaluate")
+        if playing[0] and len(frames) < film:
+          frames.append(copies.render())
+        observation = copies.observation
+        acted = self._actors[count](observation, first, memory, keys.at(stream, step_number))
+        memory, first = acted.pop("memory", memory), np.zeros(count, bool)
+        step = copies.step(specs.under(acted, specs.ACTION))
+        returns += step.reward * playing
+        lengths += playing
+        episodes_lib.add_info(tally, "eval", step.info, playing)
+        if recorder:
+          row = observation | acted | {f"next_{p}": v for p, v in step.next_observation.items()}
+          row |= {"reward": step.reward, "terminated": step.terminated, "weight": playing}
+          recorder.add({p: v[:, None] for p, v in (row | {"truncated": step.truncated}).items()})
+        playing = playing & ~(step.terminated | step.truncated)
+    if recorder:
+      recorder.end_episodes()
+    tally.add_sum("eval/episodes", count)
+    tally.add_sum("eval/cut_off", playing.sum())
+    tally.add_mean("eval/return_mean", returns.sum(), count)
+    tally.add_mean("eval/return_std", np.square(returns).sum(), count)
+    tally.add_mean("eval/length_mean", lengths.sum(), count)
+    tally.add_max("eval/return_max", returns.max())
+    tally.add_max("eval/return_min", -returns.min())
+    if frames:
+      self.video = _gif(frames)
+
+
+def figures(tally: Tally) -> dict[str, float]:
+  """The `eval/` figures, from the tallies of `Player.play`."""
+  found = tally.figures()
+  variance = found["eval/return_std"] - found["eval/return_mean"] ** 2
+  found["eval/return_std"] = math.sqrt(max(0, variance))
+  found["eval/return_min"] = 0.0 - found["eval/return_min"]
+  return found
+
+
+def _gif(frames: list[np.ndarray]) -> bytes:
+  images, buffer = [Image.fromarray(frame) for frame in frames], io.BytesIO()
+  images[0].save(buffer, "GIF", save_all=True, append_images=images[1:], duration=30, loop=0)
+  return buffer.getvalue()
+
+
+class Scorer:
+  """Evaluates at the end of epochs: on the workers, or by asking the evaluator if there is one."""
+
+  def __init__(self, setup: Setup, player: Player):
+    self._setup, self._task, self._player = setup, setup.task, player
+
+  def score(self, epoch: int, step: int, last: bool, journal: Journal | None) -> dict[str, float]:
+    task, player = self._task, self._player
+    due = last or epoch % player.settings.every_epochs == 0
+    found: dict[str, float] = {}
+    if task.has_evaluator:
+      found = self._ask(step, due, last) if task.is_chief else {}
+      found = task.coordinator.reduce("scores", found, "chief")
+    elif due:
+      # Rounded up, so that the chief always has the first episode, which is the one filmed.
+      each = math.ceil(player.settings.episodes / task.workers)
+      numbers = range(player.settings.episodes)[task.rank * each :][:each]
+      found = figures(player.play(numbers).merged(task.coordinator, "scores"))
+    if journal and player.video:
+      journal.add_video(step, "eval/video", player.video)
+      path = self._setup.run_dir / "videos" / f"epoch-{epoch:05d}.gif"
+      with durable.writing(path):
+        path.parent.mkdir(exist_ok=True)
+      durable.replace(path, player.video)
+    player.video = None
+    return found
+
+  def _ask(self, step: int, due: bool, last: bool) -> dict[str, float]:
+    """The newest score that has come in. Training does not wait for one, except at its end."""
+    task, found = self._task, {}
+    if due:
+      weights.publish(task.channel, _REQUESTS, step, self._player.algorithm)
+    deadline = time.monotonic() + self._setup.run.stall_seconds
+    while True:
+      waiting = last and found.get("eval/step") != step and not task.stop_requested
+      if payload := task.channel.take(_SCORES, timeout=1.0 if waiting else 0.0):
+        answer = durable.unpack(payload)
+        found = json.loads(answer["figures"].tobytes())
+        self._player.video = answer["video"].tobytes() or None
+      elif not waiting:
+        return found
+      elif time.monotonic() > deadline:
+        logging.warning("The evaluator sent no final score within Run.stall_seconds.")
+        return found
+
+
+def serve(player: Player) -> None:
+  """The evaluator's life: scores the newest weights that it is sent, until the run ends."""
+  task = player.task
+  for step in _requests(task, player.algorithm):
+    found = figures(player.play(range(player.settings.episodes))) | {"eval/step": step}
+    answer = {"figures": json.dumps(found).encode(), "video": player.video or b""}
+    payload = durable.pack({name: np.frombuffer(v, np.uint8) for name, v in answer.items()})
+    while not task.stop_requested and not task.channel.put(_SCORES, payload, 16, timeout=1.0):
+      pass
+
+
+def _requests(task: Task, algorithm: Algorithm) -> Iterator[int]:
+  follower = weights.Follower(task, _REQUESTS, algorithm)
+  while follower.wait():
+    yield follower.version

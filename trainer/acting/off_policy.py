@@ -1,0 +1,190 @@
+"""The source that keeps what it collects in replay, and trains on draws from it."""
+
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from trainer import config, errors, keys
+from trainer.acting import collectors
+from trainer.acting.online import Online
+from trainer.algorithm import Algorithm
+from trainer.data import catalog, specs
+from trainer.data.replay import Replay
+from trainer.loop.learner import Learner
+from trainer.loop.schedules import Position
+from trainer.loop.source import Arrays, Saved, Setup
+from trainer.loop.tally import Tally
+
+
+@gin.configurable(denylist=["setup"])
+class OffPolicy(Online):
+  """Collects a round whenever training would otherwise pass `train_ratio`, and else trains.
+
+  With free-running actors it also takes any round that is ready, so the ratio is only a limit.
+
+  Args:
+    setup: supplied by the loop.
+    num_envs: environments, summed over workers.
+    unroll: steps in each of them per round.
+    train_ratio: the most steps trained on for each step collected; None for no limit, which needs
+      actors.
+    updates: in each compiled call.
+    calls_per_epoch: how many make an epoch.
+    min_steps: learning starts when replay has held this many.
+    fresh_share: the share of each batch that comes from the newest round, not from all of replay.
+    preload: recorded data to start replay with, as in `Records.paths`. It does not count as
+      collected.
+    dump_epochs: write replay as datasets under `replay/` this often.
+    record: keep every rollout as datasets under `rollouts/`.
+  """
+
+  def __init__(
+    self,
+    setup: Setup,
+    num_envs: int = 8,
+    unroll: int = 16,
+    train_ratio: float | None = 4.0,
+    updates: int = 8,
+    calls_per_epoch: int = 100,
+    min_steps: int = 1000,
+    fresh_share: float = 0.0,
+    preload: str | Sequence[str] | None = None,
+    dump_epochs: int | None = None,
+    record: bool = False,
+  ):
+    super().__init__(setup, num_envs, unroll, record)
+    sizes = {"updates": updates, "calls_per_epoch": calls_per_epoch, "min_steps": min_steps}
+    for name, value in (sizes | {"train_ratio": train_ratio, "dump_epochs": dump_epochs}).items():
+      config.require(value is None or value > 0, f"OffPolicy.{name}", value, "must be positive")
+    rule = "needs --actors: workers that act for themselves would never collect"
+    config.require(train_ratio or setup.task.actors, "OffPolicy.train_ratio", None, rule)
+    config.require(0 <= fresh_share < 1, "OffPolicy.fresh_share", fresh_share, "must be in [0, 1)")
+    config.require(setup.run.batch_size, "Run.batch_size", None, "must be a number for replay")
+    self._batch_size = setup.run.batch_size or 0
+    self._fresh_rows = round(fresh_share * self._batch_size)
+    self._ratio, self._updates, self._min_steps = train_ratio, updates, min_steps
+    self._preload, self._dump_epochs = preload, dump_epochs
+    self.steps_per_epoch = setup.run.steps_per_epoch or updates * calls_per_epoch
+    self._preloaded = self._step = 0
+    self._newest: dict[str, np.ndarray] = {}
+
+  def attach(self, algorithm: Algorithm) -> Learner:
+    if not algorithm.off_policy:
+      raise errors.InputError(
+        f"Run.source = @OffPolicy cannot feed {type(algorithm).__name__}, which needs fresh "
+        "rollouts. Use @OnPolicy, or an algorithm such as @VTrace."
+      )
+    run, self._length = self.setup.run, algorithm.sequence_length or self.unroll
+    rule = f"must be at least the sequence length, {self._length}, for OffPolicy.fresh_share"
+    fits = self.unroll >= self._length or not self._fresh_rows
+    config.require(fits, "OffPolicy.unroll", self.unroll, rule)
+    self._replay = Replay(self.lanes, run.seed)
+    self._signature = self.rollout_signature(algorithm)
+    shares = [
+      self.lanes.of_worker(n) for n in (self._batch_size - self._fresh_rows, self._fresh_rows)
+    ]
+    rows = sum(map(len, shares))
+    signature = {
+      path: tf.TensorSpec([rows, self._length, *step.shape[2:]], step.dtype)
+      for path, step in self._signature.items()
+    } | {"importance": tf.TensorSpec([rows])}
+    first_row = sum(share.start for share in shares)
+    self._learner = Learner(
+      algorithm, run, self.setup.runtime, signature, first_row, self._batch_size
+    )
+    self.begin_acting(algorithm)
+    return self._learner
+
+  def start_afresh(self) -> None:
+    super().start_afresh()
+    if self._preload:
+      options = catalog.ImportOptions()
+      datasets = catalog.resolve(
+        self._preload, options=options, cache_dir=None, setting="OffPolicy.preload"
+      )
+      # A rollout of no weight stores nothing, but tells replay which fields to take.
+      blank = {p: np.zeros(t.shape, t.dtype.as_numpy_dtype) for p, t in self._signature.items()}
+      self._replay.add(blank, self.envs, self.num_envs)
+      self._replay.preload(datasets)
+      self._preloaded = self.setup.task.coordinator.reduce("preload", self._replay.size)
+
+  def train(self, position: Position, tally: Tally) -> int:
+    count = min(self._updates, position.steps_per_epoch - position.epoch_step)
+    needed = self._needs_data(position.step + count)
+    if collected := self.collect(position.step, needed):
+      rollout, figures = collected
+      with self.setup.stopwatch.phase("replay"):
+        self._newest = {path: np.asarray(rollout[path]) for path in self._signature}
+        self._replay.add(self._newest, self.envs, self.num_envs, continues=bool(self.collector))
+      self.end_round(rollout, figures, tally)
+    if needed:
+      return 0
+    with self.setup.stopwatch.phase("replay"):
+      stack, ids = self._sample(position)
+    with self.setup.stopwatch.phase("update"):
+      priorities = self._learner.update(stack, count, position, tally)
+    if priorities is not None:
+      with self.setup.stopwatch.phase("replay"):
+        self._replay.update_priorities(ids[:count], priorities[:, : ids.shape[1]])
+    self._step = position.step + count
+    return count
+
+  def end_epoch(self, epoch: int) -> dict[str, float]:
+    if self._dump_epochs and epoch % self._dump_epochs == 0 and self._replay.size:
+      path = self.setup.run_dir / "replay" / f"epoch-{epoch:05d}-worker-{self.lanes.rank}"
+      shutil.rmtree(path, ignore_errors=True)  # From before a restart.
+      self._replay.dump(path, self.spec.fields)
+    mine = {"replay/size": self._replay.size, "replay/added": self._replay.added}
+    sizes = self.setup.task.coordinator.reduce(
+      "replay", mine | {"memory/replay_gb": self._replay.nbytes / 2**30}
+    )
+    if self.rounds:
+      sizes["replay/train_ratio"] = self._trained(self._step) / self.collected
+    return super().end_epoch(epoch) | sizes
+
+  def save(self) -> Saved:
+    saved, (arrays, chunks) = super().save(), self._replay.save()
+    saved.arrays |= {f"replay/{name}": value for name, value in arrays.items()}
+    if self._fresh_rows:
+      saved.arrays |= collectors.save_rows("newest", self.envs, self._newest)
+    state = saved.state | {"preloaded": self._preloaded, "step": self._step}
+    return Saved(state, saved.arrays, dict(chunks))
+
+  def restore(self, state: dict[str, Any], arrays: Arrays, chunk: Callable[[str], Arrays]) -> None:
+    super().restore(state, arrays, chunk)
+    self._preloaded, self._step = state["preloaded"], state["step"]
+    self._replay.restore(specs.part(arrays, "replay"), chunk)
+    newest = {p: collectors.restore_rows("newest", p, self.envs, arrays) for p in self._signature}
+    self._newest = {path: value for path, value in newest.items() if value is not None}
+
+  def _trained(self, step: int) -> int:
+    return step * self._batch_size * self._length
+
+  def _needs_data(self, step: int) -> bool:
+    """Whether a round must come first, for training to reach `step`."""
+    throttled = self._ratio and self._trained(step) > self._ratio * self.collected
+    empty = self.collected + self._preloaded < self._min_steps
+    return bool(throttled or empty or (self._fresh_rows and not self._newest))
+
+  def _sample(self, position: Position) -> tuple[Mapping[str, np.ndarray], np.ndarray]:
+    """[K, B, T, ...] batches, and the ids in replay of their leading rows."""
+    progress = position.measured_in("run") if position.epochs else 0.0
+    size = self._batch_size - self._fresh_rows
+    stack = self._replay.sample(self._updates, size, self._length, position.step, progress)
+    ids = stack.pop("ids")
+    if self._fresh_rows:
+      seed = [keys.digest(self.setup.run.seed, "fresh"), position.step, self.envs.start]
+      draw = np.random.default_rng(seed).integers
+      shape = self._updates, len(self.lanes.of_worker(self._fresh_rows)), 1
+      latest_start = self._newest["weight"].shape[1] - self._length
+      envs, starts = draw(len(self.envs), size=shape), draw(latest_start + 1, size=shape)
+      fresh = {
+        p: value[envs, starts + np.arange(self._length)] for p, value in self._newest.items()
+      }
+      fresh["importance"] = np.ones(shape[:2], np.float32)
+      stack = {path: np.concatenate([value, fresh[path]], axis=1) for path, value in stack.items()}
+    return stack | {"reward": stack["reward"] * self.normalization.reward_scale}, ids

@@ -1,0 +1,50 @@
+"""Writes rollouts as a dataset."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trainer.acting import actor
+from trainer.data import specs
+from trainer.data.writer import EpisodeWriter, RolloutWriter
+
+
+class Recorder:
+  """Cuts [E, T, ...] rollouts into episodes. Those unfinished at `close` count as cut short."""
+
+  def __init__(self, path: str | os.PathLike[str], spec: specs.Spec):
+    self._writer = RolloutWriter(path, spec.fields, spec.metadata)
+    self._open: dict[int, tuple[EpisodeWriter, Any]] = {}
+
+  def add(self, rollout: Mapping[str, Any], continues: bool = True) -> None:
+    """Adds the steps that have weight. Each row goes on from the last one's if it `continues`."""
+    arrays = {path: np.asarray(value) for path, value in rollout.items() if path != actor.STATE}
+    done = arrays["terminated"] | arrays["truncated"]
+    for env, weights in enumerate(arrays["weight"]):
+      real = np.flatnonzero(weights)
+      for times in np.split(real, np.flatnonzero(done[env, real]) + 1):
+        if len(times):
+          self._add_steps(env, {path: value[env, times] for path, value in arrays.items()})
+    if not continues:
+      self.end_episodes()
+
+  def close(self) -> None:
+    self.end_episodes()
+    self._writer.close()
+
+  def _add_steps(self, env: int, steps: Mapping[str, np.ndarray]) -> None:
+    episode = self._open.pop(env)[0] if env in self._open else self._writer.begin_episode()
+    observation, action, extra = (specs.nest(steps, r) for r in ("observation", "action", "extra"))
+    episode.add_steps(observation, action, steps["reward"], extra or None)
+    final = specs.nest({path: value[-1] for path, value in steps.items()}, "next_observation")
+    if steps["terminated"][-1] or steps["truncated"][-1]:
+      episode.end(final, terminated=steps["terminated"][-1])
+    else:
+      self._open[env] = episode, final
+
+  def end_episodes(self) -> None:
+    for episode, final in self._open.values():
+      episode.end(final)
+    self._open.clear()

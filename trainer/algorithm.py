@@ -1,0 +1,185 @@
+"""What an algorithm is, and what it hands to the loop."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import tensorflow as tf
+
+from trainer import errors, keys
+from trainer.data.batch import Batch, Tensors
+from trainer.data.specs import Spec
+
+
+@dataclasses.dataclass
+class Metric:
+  """A quantity to report, over all steps of an epoch on all workers.
+
+  Attributes:
+    values: [B], [B, T] or [B, T, ...].
+    weights: how much each value counts, lined up with the leading axes of `values`. Padding never
+      counts, and neither does a value of weight 0, even if it is NaN.
+    reduce: how values are combined.
+  """
+
+  values: tf.Tensor
+  weights: tf.Tensor | None = None
+  reduce: Literal["mean", "sum", "max"] = "mean"
+
+
+@dataclasses.dataclass
+class Loss:
+  """A quantity whose weighted mean over the global batch is minimised, and reported.
+
+  Attributes:
+    values: as for `Metric`.
+    weights: as for `Metric`. They are constants to the gradient.
+    scale: this term's coefficient in the total. Its own figure is reported without it.
+    objective: which of the algorithm's `objectives` descends it; by default the first.
+  """
+
+  values: tf.Tensor
+  weights: tf.Tensor | None = None
+  scale: float = 1.0
+  objective: str | None = None
+
+
+@dataclasses.dataclass
+class Priority:
+  """[B] new replay priorities for the sequences of the batch."""
+
+  values: tf.Tensor
+
+
+Terms = Mapping[str, Loss | Metric | Priority]
+
+
+class Context:
+  """What a loss may know beside its batch.
+
+  Attributes:
+    training: False in validation; pass it to networks with dropout or batch normalisation.
+    step: int32 scalar, the updates made so far.
+    statistics: for each name in `Algorithm.statistics`, its mean over the global batch; and
+      if there are any, the `count` of steps in it.
+  """
+
+  def __init__(
+    self,
+    training: bool,
+    key: tf.Tensor,
+    rows: tf.Tensor,
+    batch_size: int,
+    statistics: Tensors,
+  ):
+    self.training = training
+    self.step = key[1]
+    self.statistics = statistics
+    self._key = key
+    self._rows = rows
+    self._batch_size = batch_size
+    self._draws = 0
+
+  def uniform(self, shape: Sequence[int] = ()) -> tf.Tensor:
+    """[B, *shape] fresh draws from [0, 1). An example gets the same ones on any worker count."""
+    return self._per_example(tf.random.stateless_uniform, shape)
+
+  def normal(self, shape: Sequence[int] = ()) -> tf.Tensor:
+    """Like `uniform`, from the standard normal distribution."""
+    return self._per_example(tf.random.stateless_normal, shape)
+
+  def key(self) -> tf.Tensor:
+    """A fresh int32[2] seed for stateless random ops, different on every worker."""
+    return keys.fold(self._next_key(), self._rows[0] + 1)
+
+  def _next_key(self) -> tf.Tensor:
+    self._draws += 1
+    return keys.fold(self._key, self._draws)
+
+  def _per_example(self, draw: Any, shape: Sequence[int]) -> tf.Tensor:
+    everyone = draw([self._batch_size, *shape], self._next_key(), alg="philox")
+    return tf.gather(everyone, self._rows)
+
+
+class Algorithm(tf.Module):
+  """Networks and maths. A subclass takes a `Spec` and defines `loss`; all else is optional.
+
+  Keras layers and variables kept in attributes are trained, checkpointed and published to actors.
+  Methods that take tensors are traced without AutoGraph: branch on a tensor with `tf.where`.
+
+  Attributes:
+    reads: the parts of a step that the losses use. Others are not read from files.
+    off_policy: whether it can learn from replay.
+    sequence_length: T, the steps in each sequence of a batch. None asks for whole unrolls.
+    policy: what `act` uses unless it is overridden; usually a `networks.Policy`.
+  """
+
+  reads: ClassVar[tuple[str, ...]] = (
+    "observation",
+    "action",
+    "reward",
+    "terminated",
+    "truncated",
+    "next_observation",
+    "extra",
+  )
+  off_policy: ClassVar[bool] = True
+  sequence_length: int | None = 1
+  policy: Any = None
+
+  def loss(self, batch: Batch, context: Context) -> Terms:
+    """Returns named losses and metrics. They are logged as `train/<name>`."""
+    raise errors.InputError(f"Run.algorithm: {type(self).__name__} must define a `loss` method.")
+
+  def objectives(self) -> Mapping[str, Any]:
+    """Names the parts that have an optimiser each: layers, modules, variables or lists of them.
+
+    An objective's name is a Gin scope: `critic/Optimizer.learning_rate` overrides the plain one.
+    """
+    return {"main": self}
+
+  def statistics(self, batch: Batch) -> Mapping[str, Metric]:
+    """Names quantities whose global means the loss needs; see `Context.statistics`."""
+    return {}
+
+  def prepare(self, rollout: Batch) -> Batch:
+    """Adds targets to a fresh on-policy rollout, [environments, unroll], before it is shuffled."""
+    return rollout
+
+  def after_update(self, context: Context) -> None:
+    """Runs inside the compiled step after each update, for example to move target networks."""
+
+  def validate(self, batch: Batch, context: Context) -> Terms:
+    """Returns the terms that are logged as `validation/<name>`."""
+    return self.loss(batch, context)
+
+  def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
+    """Derives further figures, such as a perplexity, from an epoch's merged terms."""
+    return {}
+
+  def end_epoch(self, epoch: int, metrics: Mapping[str, float]) -> None:
+    """Runs in Python on every worker. What it changes must be in variables, to be checkpointed."""
+
+  @property
+  def can_act(self) -> bool:
+    return self.policy is not None or type(self).act is not Algorithm.act
+
+  @property
+  def state_size(self) -> int:
+    """The width of the memory that `act` carries. It is zeroed when an episode starts."""
+    return getattr(self.policy, "state_size", 0)
+
+  def act(
+    self, observation: Any, state: tf.Tensor, key: tf.Tensor | None
+  ) -> tuple[Any, tf.Tensor, Tensors]:
+    """Chooses actions for a batch of environments.
+
+    Args:
+      observation: [B, ...] in the data's units, or a dictionary of them.
+      state: [B, state_size].
+      key: an int32[2] seed to sample with, or None to act greedily.
+
+    Returns:
+      The [B, ...] action, the next state, and [B, ...] tensors to record under `extra/`.
+    """
+    return self.policy.act(observation, state, key)

@@ -1,0 +1,81 @@
+"""Behaviour cloning."""
+
+from collections.abc import Mapping, Sequence
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from trainer import config
+from trainer.algorithm import Algorithm, Context, Loss, Metric, Terms
+from trainer.data import specs
+from trainer.data.batch import Batch
+from trainer.networks import augment, distributions
+from trainer.networks.policy import Policy
+
+
+@gin.configurable(denylist=["spec"])
+class Imitation(Algorithm):
+  """Maximises the likelihood of the recorded actions.
+
+  It reports the greedy action's `accuracy` on choices and its mean squared `action_error`, in the
+  data's units, on the rest.
+
+  Args:
+    spec: the data's fields and statistics.
+    entropy_weight: the bonus for a broad policy.
+    augmentations: random changes to pictures, such as `@random_shift`.
+    sequence_length: the steps that a policy with memory is trained over; it starts each blank.
+  """
+
+  reads = ("observation", "action")
+
+  def __init__(
+    self,
+    spec: specs.Spec,
+    entropy_weight: float = 0.0,
+    augmentations: Sequence[augment.Augmentation] = (),
+    sequence_length: int = 1,
+  ):
+    self.policy = Policy(spec)
+    config.require(
+      sequence_length > bool(self.policy.state_size),
+      "Imitation.sequence_length",
+      sequence_length,
+      "must be positive, and above 1 for Policy.memory to learn anything",
+    )
+    self.sequence_length = sequence_length
+    self._spec, self._entropy_weight, self._augmentations = spec, entropy_weight, augmentations
+
+  def loss(self, batch: Batch, context: Context) -> Terms:
+    observation = augment.augment(batch.observation, self._spec, self._augmentations, context)
+    actions = self.policy(observation, training=context.training).actions
+    log_prob = actions.log_prob(batch.action)
+    # A recorded action that its own mask forbids cannot be learned, and would swamp the loss.
+    illegal = log_prob < distributions.ILLEGAL / 2
+    terms: dict[str, Loss | Metric] = {
+      "cross_entropy": Loss(tf.where(illegal, 0.0, -log_prob)),
+      "entropy": Loss(actions.entropy(), scale=-self._entropy_weight),
+    }
+    if specs.mask_of(specs.ACTION) in batch:
+      terms["illegal_share"] = Metric(illegal)
+    hits, misses = [], []
+    for path, part in actions.parts.items():
+      shape = [*log_prob.shape, -1]
+      greedy, recorded = (
+        tf.reshape(tf.cast(action, tf.float32), shape) for action in (part.mode(), batch[path])
+      )
+      if self._spec.fields[path].classes:
+        hits.append(greedy == recorded)
+      else:
+        misses.append(greedy - recorded)
+    if hits:
+      terms["accuracy"] = Metric(tf.concat(hits, axis=-1))
+    if misses:
+      terms["action_error"] = Metric(tf.concat(misses, axis=-1) ** 2)
+    return terms
+
+  def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
+    if "action_error" in means or "cross_entropy" not in means:
+      return {}
+    return {"perplexity": float(np.exp(means["cross_entropy"]))}

@@ -1,0 +1,216 @@
+"""REINFORCE, A2C, PPO and V-trace: one loss, with different targets and surrogates."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import gin
+import tensorflow as tf
+
+from trainer import config
+from trainer.algorithm import Algorithm, Context, Loss, Metric, Priority, Terms
+from trainer.data.batch import Batch
+from trainer.data.specs import Spec
+from trainer.losses import policy_gradient as losses
+from trainer.losses import returns
+from trainer.networks.policy import Output, Policy
+
+_FEWEST_TO_STANDARDIZE = 8
+
+
+@dataclasses.dataclass(eq=False)
+class PolicyGradient(Algorithm):
+  """What the four share. Targets are estimated once for each round, before its updates.
+
+  Attributes:
+    spec: the environment's fields.
+    estimator: turns rewards and values into value targets and advantages.
+    discount: per step.
+    step_penalty: taken from every reward.
+    standardize: give advantages a mean of 0 and a deviation of 1 over each global batch.
+    value_weight: of half the squared error of the value.
+    value_huber: errors beyond this count linearly; None for never.
+    entropy_weight: the bonus for a broad policy.
+    sampled_entropy_weight: the same bonus, estimated from the actions taken.
+    memory_steps: how far back a policy with memory is trained; None for the whole unroll.
+  """
+
+  spec: Spec
+  estimator: returns.Estimator = returns.gae
+  discount: float = 0.99
+  step_penalty: float = 0.0
+  standardize: bool = True
+  value_weight: float = 0.5
+  value_huber: float | None = None
+  entropy_weight: float = 0.01
+  sampled_entropy_weight: float = 0.0
+  memory_steps: int | None = None
+
+  off_policy = False
+  _has_value = True
+
+  def __post_init__(self) -> None:
+    name, steps = type(self).__name__, self.memory_steps
+    config.require(
+      0 <= self.discount <= 1, f"{name}.discount", self.discount, "must be from 0 to 1"
+    )
+    config.require(steps is None or steps > 0, f"{name}.memory_steps", steps, "must be positive")
+    self.policy = Policy(self.spec, value=self._has_value)
+    self.sequence_length = steps if self.policy.state_size or self.off_policy else 1
+
+  def policy_loss(
+    self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor
+  ) -> tf.Tensor:
+    """The [B, T] loss whose gradient improves the policy. Override it to try another."""
+    return losses.score_function(log_prob, advantage)
+
+  def prepare(self, rollout: Batch) -> Batch:
+    return self._with_targets(rollout, self._unroll(rollout, training=False))
+
+  def statistics(self, batch: Batch) -> Mapping[str, Metric]:
+    if not self.standardize:
+      return {}
+    advantage = batch["extra/advantage"]
+    return {"advantage": Metric(advantage), "advantage_square": Metric(advantage**2)}
+
+  def loss(self, batch: Batch, context: Context) -> Terms:
+    return self._terms(batch, self._unroll(batch, context.training), context)
+
+  def summarize(self, means: Mapping[str, float]) -> Mapping[str, float]:
+    if "residual" not in means:
+      return {}
+    spread = means["target_square"] - means["target"] ** 2
+    unexplained = means["residual_square"] - means["residual"] ** 2
+    return {"explained_variance": 1 - unexplained / spread} if spread > 0 else {}
+
+  def _unroll(self, batch: Batch, training: bool) -> Output:
+    state = (
+      batch["extra/state"][:, 0] if self.policy.state_size and "extra/state" in batch else None
+    )
+    return self.policy(batch.observation, batch.first, state, training)
+
+  def _values(self, batch: Batch, output: Output) -> tuple[tf.Tensor, tf.Tensor]:
+    """The value of each step's state, and of its own successor."""
+    return output.value, self.policy.value_after(batch.next_observation, output.states)
+
+  def _with_targets(self, batch: Batch, output: Output) -> Batch:
+    value, next_value = self._values(batch, output)
+    log_ratio = output.actions.log_prob(batch.action) - batch["extra/log_prob"]
+    reward = batch.reward - self.step_penalty
+    steps = reward, value, next_value, batch.terminated, batch.truncated, log_ratio
+    estimate = self.estimator(returns.Trajectory(*map(tf.stop_gradient, steps)), self.discount)
+    return batch.with_extra(target=estimate.target, advantage=estimate.advantage)
+
+  def _terms(self, batch: Batch, output: Output, context: Context) -> dict[str, Loss | Metric]:
+    log_prob, old_log_prob = output.actions.log_prob(batch.action), batch["extra/log_prob"]
+    advantage, target = batch["extra/advantage"], batch["extra/target"]
+    if self.standardize:
+      mean = context.statistics["advantage"]
+      variance = context.statistics["advantage_square"] - mean**2
+      usable = (variance > 1e-12) & (context.statistics["count"] >= _FEWEST_TO_STANDARDIZE)
+      advantage = tf.where(usable, (advantage - mean) * tf.math.rsqrt(variance), advantage)
+    terms: dict[str, Loss | Metric] = {
+      "policy_loss": Loss(self.policy_loss(log_prob, old_log_prob, advantage)),
+      "entropy": Loss(output.actions.entropy(), scale=-self.entropy_weight),
+      "kl": Metric(losses.approximate_kl(log_prob - old_log_prob)),
+    }
+    if self.sampled_entropy_weight:
+      sampled = losses.sampled_entropy(log_prob)
+      terms["sampled_entropy_loss"] = Loss(sampled, scale=self.sampled_entropy_weight)
+    if output.value is not None:
+      error = losses.value_error(output.value, target, self.value_huber)
+      terms["value_loss"] = Loss(error, scale=self.value_weight)
+      terms["value_loss_last"] = Metric(error, weights=batch.terminated)
+      for name, values in [("target", target), ("residual", target - output.value)]:
+        terms |= {name: Metric(values), f"{name}_square": Metric(values**2)}
+    return terms | self._diagnostics(tf.exp(log_prob - old_log_prob))
+
+  def _diagnostics(self, ratio: tf.Tensor) -> dict[str, Metric]:
+    return {}
+
+
+@gin.configurable(denylist=["spec"])
+@dataclasses.dataclass(eq=False)
+class A2C(PolicyGradient):
+  """Advantage actor-critic (Mnih et al. 2016), on n-step returns."""
+
+  estimator: returns.Estimator = returns.n_step
+
+
+@gin.configurable(denylist=["spec"])
+@dataclasses.dataclass(eq=False)
+class PPO(PolicyGradient):
+  """Proximal policy optimisation (Schulman et al. 2017).
+
+  Attributes:
+    clip: how far an action's probability ratio may move from 1 before it stops paying.
+  """
+
+  clip: float = 0.2
+
+  def policy_loss(
+    self, log_prob: tf.Tensor, old_log_prob: tf.Tensor, advantage: tf.Tensor
+  ) -> tf.Tensor:
+    return losses.clipped_surrogate(log_prob, old_log_prob, advantage, self.clip)
+
+  def _diagnostics(self, ratio: tf.Tensor) -> dict[str, Metric]:
+    return {"clip_fraction": Metric(tf.abs(ratio - 1) > self.clip)}
+
+
+@gin.configurable(denylist=["spec", "value_weight", "value_huber"])
+@dataclasses.dataclass(eq=False)
+class REINFORCE(PolicyGradient):
+  """Williams 1992. With no value network, the mean of recent returns stands in for every value.
+
+  Attributes:
+    baseline_updates: how many of the last updates that mean is taken over.
+  """
+
+  estimator: returns.Estimator = returns.monte_carlo
+  baseline_updates: int = 2
+
+  _has_value = False
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    count = self.baseline_updates
+    config.require(count > 0, "REINFORCE.baseline_updates", count, "must be positive")
+    self.recent = tf.Variable(tf.zeros([count, 2]), trainable=False)  # Mean return, and steps.
+
+  def statistics(self, batch: Batch) -> Mapping[str, Metric]:
+    return {**super().statistics(batch), "target": Metric(batch["extra/target"])}
+
+  def after_update(self, context: Context) -> None:
+    newest = tf.stack([context.statistics["target"], context.statistics["count"]])
+    self.recent.assign(tf.concat([self.recent[1:], newest[None]], axis=0))
+
+  def _values(self, batch: Batch, output: Output) -> tuple[tf.Tensor, tf.Tensor]:
+    means, steps = tf.unstack(self.recent, axis=1)
+    baseline = tf.math.divide_no_nan(tf.reduce_sum(means * steps), tf.reduce_sum(steps))
+    return (tf.fill(batch.reward.shape, baseline),) * 2
+
+
+@gin.configurable(denylist=["spec", "standardize"])
+@dataclasses.dataclass(eq=False)
+class VTrace(PolicyGradient):
+  """IMPALA's learner (Espeholt et al. 2018), for data from older policies: actors' or replay's.
+
+  Its targets depend on the current policy, so they are estimated afresh in every update.
+  """
+
+  estimator: returns.Estimator = returns.vtrace
+  standardize: bool = False
+
+  off_policy = True
+
+  def prepare(self, rollout: Batch) -> Batch:
+    return rollout
+
+  def loss(self, batch: Batch, context: Context) -> Terms:
+    output = self._unroll(batch, context.training)
+    batch = self._with_targets(batch, output)
+    errors = tf.abs(batch["extra/target"] - output.value) * batch.weight
+    mean_error = tf.math.divide_no_nan(tf.reduce_sum(errors, 1), tf.reduce_sum(batch.weight, 1))
+    return {**self._terms(batch, output, context), "priority": Priority(mean_error)}
+
+  def _diagnostics(self, ratio: tf.Tensor) -> dict[str, Metric]:
+    return {"ratio": Metric(ratio), "ratio_clipped": Metric(tf.minimum(ratio, 1.0))}

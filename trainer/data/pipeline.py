@@ -1,0 +1,170 @@
+"""The tf.data pipeline that carries out a `Plan`."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.data import specs
+from trainer.data.batch import Tensors
+from trainer.data.plan import Plan
+
+_NEXT = "next_"
+# Decoded bytes in the batches of one compiled call, over all workers, unless one batch is larger.
+_CALL_BYTES = 16 << 20
+
+
+class Pipeline:
+  """Endless passes over recorded data, as stacks of batches: one stack for each compiled call.
+
+  Attributes:
+    plan: what is read when.
+    depth: K, the most batches in a stack.
+    signature: the [B, T, ...] tensors of one batch.
+  """
+
+  def __init__(
+    self, plan: Plan, fields: specs.Fields, reads: Sequence[str], batch_size: int, depth: int
+  ):
+    self.plan = plan
+    usable = {path: field for path, field in fields.items() if field.encoding != "text"}
+    self._outputs = {p: p for root in reads for p in specs.under(usable, root)}
+    self._needs_next = _NEXT + specs.OBSERVATION in reads
+    if self._needs_next:
+      self._outputs |= {_NEXT + p: p for p in specs.under(usable, specs.OBSERVATION)}
+      self._outputs["terminated"] = "terminated"
+    self._fields = {path: usable[path] for path in self._outputs.values()}
+
+    leading = [max(1, len(plan.rows)), plan.length]
+    self.signature = {"weight": tf.TensorSpec(leading), "first": tf.TensorSpec(leading, tf.bool)}
+    step_bytes = 1
+    for name, path in self._outputs.items():
+      field = usable[path]
+      self.signature[name] = tf.TensorSpec([*leading, *field.shape], field.dtype)
+      step_bytes += field.size * np.dtype(field.dtype).itemsize
+    fitting = _CALL_BYTES // (step_bytes * plan.length * batch_size)
+    self.depth = max(1, min(depth, fitting, plan.window_batches))
+
+  def stacks(
+    self, pass_number: int = 0, batch: int = 0, limit: Callable[[int], int] | None = None
+  ) -> Iterator[tuple[tf.Tensor, Tensors]]:
+    """Yields a count and [K, B, T, ...] tensors, of which the first `count` batches are real.
+
+    Args:
+      pass_number: the pass to start in.
+      batch: the batch of that pass to start at.
+      limit: given how many batches were yielded before a stack, the most that it may hold.
+    """
+    shape = self.signature["weight"].shape
+    layout = {
+      "chunks": tf.TensorSpec([None, 2], tf.int64),
+      "calls": tf.TensorSpec([None, 2], tf.int32),
+      "chunk": tf.TensorSpec([None, shape[0], 1], tf.int32),
+      "row": tf.TensorSpec([None, *shape], tf.int32),
+      "weight": tf.TensorSpec([None, *shape], tf.float32),
+      "first": tf.TensorSpec([None, *shape], tf.bool),
+    }
+    windows = functools.partial(self._windows, pass_number, batch, limit)
+    dataset = tf.data.Dataset.from_generator(windows, output_signature=layout)
+    dataset = dataset.flat_map(tf.autograph.experimental.do_not_convert(self._cut)).prefetch(2)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It would grow the buffers into any free memory.
+    options.experimental_optimization.apply_default_optimizations = False
+    return iter(dataset.with_options(options))
+
+  def _windows(
+    self, first_pass: int, batch: int, limit: Callable[[int], int] | None
+  ) -> Iterator[dict[str, np.ndarray]]:
+    plan, done = self.plan, 0
+    for pass_number in itertools.count(first_pass):
+      while batch < plan.batches:
+        number, offset = divmod(batch, plan.window_batches)
+        window = plan.window(pass_number, number)
+        calls = []
+        while offset < len(window.chunk):
+          count = min(self.depth, len(window.chunk) - offset, limit(done) if limit else self.depth)
+          calls.append((offset, count))
+          offset, batch, done = offset + count, batch + count, done + count
+        time = np.arange(plan.length, dtype=np.int32)
+        length, chunk = window.length[..., None], window.chunk[..., None]
+        step = window.start[..., None] + np.minimum(time, np.maximum(length - 1, 0))
+        sizes = window.chunks["steps"]
+        yield {
+          "chunks": np.stack([window.chunks["shard"], window.chunks["offset"]], axis=1),
+          "calls": np.array(calls),
+          "chunk": chunk,
+          "row": (np.cumsum(sizes) - sizes).astype(np.int32)[chunk] + step,
+          "weight": (time < length).astype(np.float32),
+          "first": (step == 0) & (window.chunks["start"] == 0)[chunk],
+        }
+      batch = 0
+
+  def _cut(self, window: Tensors) -> tf.data.Dataset:
+    """Reads a window's chunks, and makes its stacks from them."""
+    table = self._read(window["chunks"])
+
+    def stack(call: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
+      chunk, row, weight, first = (
+        window[name][call[0] : call[0] + call[1]] for name in ("chunk", "row", "weight", "first")
+      )
+      out = {"weight": weight, "first": first}
+      for name, path in self._outputs.items():
+        # Each chunk holds one more observation than it has steps.
+        extra = chunk + int(name != path) if specs.is_under(path, specs.OBSERVATION) else 0
+        out[name] = tf.gather(table[path], row + extra)
+        if self._fields[path].encoding == "image":
+          out[name] = _decode_images(out[name], self._fields[path])
+      if self._needs_next:
+        last = row == tf.gather(tf.cumsum(tf.cast(table["steps"], tf.int32)) - 1, chunk)
+        unknown = last & (tf.gather(table["has_next"], chunk) == 0) & ~out["terminated"]
+        out["weight"] = tf.where(unknown, 0.0, weight)
+      for name, value in out.items():
+        shape = self.signature[name].shape
+        padding = [[0, self.depth - call[1]]] + [[0, 0]] * shape.rank
+        out[name] = tf.ensure_shape(tf.pad(value, padding), [self.depth, *shape])
+      return call[1], out
+
+    calls = tf.data.Dataset.from_tensor_slices(window["calls"])
+    return calls.map(tf.autograph.experimental.do_not_convert(stack))
+
+  def _read(self, chunks: tf.Tensor) -> Tensors:
+    """Given [C, 2] shard numbers and byte offsets, each field's rows laid end to end."""
+
+    @tf.autograph.experimental.do_not_convert
+    def record_at(shard: tf.Tensor, offset: tf.Tensor) -> tf.data.Dataset:
+      records = tf.raw_ops.TFRecordDatasetV2(
+        filenames=shard, compression_type="", buffer_size=0, byte_offsets=offset
+      )
+      return tf.data.experimental.from_variant(records, tf.TensorSpec([], tf.string)).take(1)
+
+    places = tf.gather(self.plan.chunks.shards, chunks[:, 0]), chunks[:, 1]
+    records = _all(tf.data.Dataset.from_tensor_slices(places).flat_map(record_at), chunks)
+    features: dict[str, Any] = {path: tf.io.RaggedFeature(tf.string) for path in self._fields}
+    features |= {name: tf.io.FixedLenFeature([], tf.int64) for name in ("steps", "has_next")}
+    table = tf.io.parse_example(records, features)
+    for path, field in self._fields.items():
+      table[path] = table[path].flat_values
+      if field.encoding == "raw":
+        numbers = tf.io.decode_raw(tf.strings.reduce_join(table[path]), field.dtype)
+        table[path] = tf.reshape(numbers, [-1, *field.shape])
+    return table
+
+
+def _all(dataset: tf.data.Dataset, like: tf.Tensor) -> tf.Tensor:
+  """Stacks the elements of a dataset that has one for each row of `like`."""
+  return dataset.batch(tf.shape(like, tf.int64)[0], drop_remainder=True).get_single_element()
+
+
+def _decode_images(encoded: tf.Tensor, field: specs.Field) -> tf.Tensor:
+  @tf.autograph.experimental.do_not_convert
+  def decode(one: tf.Tensor) -> tf.Tensor:
+    image = tf.io.decode_image(one, field.shape[-1], tf.as_dtype(field.dtype), None, False)
+    return tf.ensure_shape(image, field.shape)
+
+  flat = tf.reshape(encoded, [-1])
+  images = tf.data.Dataset.from_tensor_slices(flat).map(decode, 2 * (os.cpu_count() or 1))
+  return tf.reshape(_all(images, flat), [-1, *encoded.shape[1:], *field.shape])

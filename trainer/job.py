@@ -1,0 +1,149 @@
+"""One task's work, from its configuration to its exit status."""
+
+import contextlib
+import math
+import pathlib
+
+from absl import logging
+
+from trainer import assemble, config, errors, job_status
+from trainer.acting import evaluation
+from trainer.acting.online import Online
+from trainer.cluster.task import Task
+from trainer.data.lanes import Lanes
+from trainer.loop import durable, export, journal, progress, resume, variables
+from trainer.loop.checkpoint import Checkpoint
+from trainer.loop.epochs import Epochs
+from trainer.loop.learner import Learner
+from trainer.loop.runtime import Runtime
+from trainer.loop.saver import Checkpoints
+from trainer.loop.settings import Run
+from trainer.loop.source import Setup, Source
+from trainer.loop.stopwatch import Stopwatch
+
+_DEFAULT_LANES = 8
+
+
+def run(configuration: config.Config, run_dir: pathlib.Path, task: Task) -> int:
+  """Trains, acts or evaluates, as the task's role says."""
+  configuration.load()
+  with config.building(), contextlib.ExitStack() as cleanup:
+    agreed = {"the configuration": configuration.digest()} | resume.versions()
+    task.coordinator.reduce("their configuration and versions", agreed, "same")
+    strategy = task.strategy()  # Before an environment in the settings can run a TensorFlow op.
+    settings = Run()
+    runtime = Runtime(strategy, settings.jit, settings.eager)
+    if task.role != "worker":
+      _assist(Setup(settings, run_dir, task, runtime, Lanes(1), Stopwatch(task.report)))
+      return errors.EXIT_DONE
+    checkpoints = Checkpoints(run_dir, task)
+    saved = checkpoints.latest()
+    lanes = _lanes(settings, runtime, task, saved)
+    setup = Setup(settings, run_dir, task, runtime, lanes, Stopwatch(task.report))
+    source = cleanup.enter_context(contextlib.closing(assemble.source(setup)))
+    task.coordinator.reduce("their data", source.identity, "same")
+    return _train(configuration, setup, source, checkpoints, saved)
+
+
+def _lanes(settings: Run, runtime: Runtime, task: Task, saved: Checkpoint | None) -> Lanes:
+  count = saved.state["lanes"] if saved else settings.lanes or max(_DEFAULT_LANES, runtime.replicas)
+  if runtime.replicas > count:
+    raise errors.InputError(
+      f"This run has {count} lanes (Run.lanes, fixed at its first launch), too few for "
+      f"{runtime.replicas} replicas. Use fewer, or start a new run with more lanes."
+    )
+  return Lanes(count, task.rank, task.workers)
+
+
+def _assist(setup: Setup) -> None:
+  """The work of an actor or the evaluator."""
+  source = assemble.source(setup)
+  algorithm = assemble.algorithm(setup.run, source.spec)
+  if setup.task.role == "actor":
+    assert isinstance(source, Online)
+    source.serve(algorithm)
+  elif player := assemble.player(setup.run, source.spec, algorithm, setup.runtime, setup.task):
+    evaluation.serve(player)
+
+
+def _train(
+  configuration: config.Config,
+  setup: Setup,
+  source: Source,
+  checkpoints: Checkpoints,
+  saved: Checkpoint | None,
+) -> int:
+  settings, task, run_dir = setup.run, setup.task, setup.run_dir
+  task.report("build")
+  if saved:
+    resume.refuse_other_fields(saved, source.spec)
+  with setup.runtime.creating_variables():
+    algorithm = assemble.algorithm(settings, source.spec)
+  learner = source.attach(algorithm)
+  player = assemble.player(settings, source.spec, algorithm, setup.runtime, task)
+  if task.has_evaluator and not player:
+    raise errors.InputError("The evaluator has nothing to do: set Evaluation.environment.")
+  scorer = evaluation.Scorer(setup, player) if player else None
+  epochs = Epochs(setup, source, learner, checkpoints, scorer)
+  config.check_all_used()
+  if saved:
+    resume.refuse_fixed_changes(saved, config.bindings())
+  epochs.start(saved, config.dump(), config.bindings())
+  if task.is_chief:
+    (run_dir / job_status.RESULT).unlink(missing_ok=True)
+    durable.replace(run_dir / "config.gin", config.dump().encode())
+    size = sum(math.prod(v.shape) for v in learner.weights.values() if v.trainable)
+    logging.info(
+      "%s has %s trainable parameters, and makes %s updates an epoch on %d replica(s).",
+      *(
+        type(algorithm).__name__,
+        f"{size:,}",
+        f"{source.steps_per_epoch:,}",
+        setup.runtime.replicas,
+      ),
+    )
+
+  if not epochs.run():
+    logging.info("Saved at step %d. Run the same command again to resume.", epochs.counters.step)
+    return errors.EXIT_PREEMPTED
+  digest = variables.sha256(variables.read(learner.weights))
+  task.coordinator.reduce("their final weights", digest, "same")
+  if task.is_chief:
+    _conclude(configuration, setup, learner, epochs, digest)
+  task.coordinator.barrier("finish")
+  return errors.EXIT_DONE
+
+
+def _conclude(
+  configuration: config.Config, setup: Setup, learner: Learner, epochs: Epochs, digest: str
+) -> None:
+  """Exports the best checkpoint, and writes the result, which marks the run as finished."""
+  run_dir, row, best = setup.run_dir, epochs.counters.row, epochs.stopping.state
+  if epochs.stopping.exhausted:
+    logging.info("Stopped early: nothing improved for %d epochs.", best["stale"])
+  if learner.algorithm.can_act:
+    setup.task.report("export")
+    try:
+      chosen = Checkpoint.find(run_dir)
+    except errors.InputError as error:
+      logging.warning("%s Exporting the last one.", error)
+      chosen = Checkpoint.find(run_dir, "last")
+    setup.task.check_current()
+    export.write(assemble.trained(setup.run, chosen), chosen.spec, run_dir / "export", chosen.name)
+    logging.info("Exported epoch %d to %s.", chosen.state["epoch"] - 1, run_dir / "export")
+  result = {
+    "version": job_status.VERSION,
+    "epochs": row["epoch"],
+    "step": row["step"],
+    "restarts": setup.task.restarts,
+    "weights_sha256": digest,
+    "metrics": row,
+    "stopped_early": epochs.stopping.exhausted,
+    "best_checkpoint": best["best"],
+    "best_metrics": best["row"],
+    "config_sha256": configuration.digest(),
+    "traces": max((f.experimental_get_tracing_count() for f in setup.runtime.functions), default=0),
+  }
+  setup.task.check_current()
+  durable.replace(run_dir / job_status.RESULT, journal.to_json(result, indent=2).encode())
+  logging.info("Finished after %d epochs: %s", row["epoch"], progress.headline(row))

@@ -1,0 +1,225 @@
+"""The outer loop: train, validate, evaluate, report and save, on every worker in step."""
+
+import copy
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from absl import logging
+
+from trainer.loop import checkpoint, progress, resume, stopwatch, variables
+from trainer.loop.checkpoint import Checkpoint
+from trainer.loop.journal import Journal
+from trainer.loop.learner import Learner
+from trainer.loop.profile import Profiler
+from trainer.loop.saver import Checkpoints
+from trainer.loop.schedules import Position
+from trainer.loop.source import Setup, Source
+from trainer.loop.stopping import EarlyStopping
+from trainer.loop.tally import Tally
+
+_NOT_TRAINING = ("validate", "evaluate", "checkpoint", "other")
+
+
+class StopRequestedError(Exception):
+  """Raised on all workers at the same point, once they have agreed to stop."""
+
+
+class Scorer(Protocol):
+  def score(self, epoch: int, step: int, last: bool, journal: Journal | None) -> dict[str, float]:
+    """The `eval/` figures at the end of an epoch, if any are due. All workers call it together."""
+
+
+@dataclasses.dataclass
+class Counters:
+  """The loop's own part of a checkpoint.
+
+  Attributes:
+    step: the updates made.
+    epoch: the one under way. Epoch 0 only measures the untrained model.
+    epoch_step: the updates made in it.
+    row: the last finished epoch's figures.
+  """
+
+  step: int = 0
+  epoch: int = 0
+  epoch_step: int = 0
+  row: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+class Epochs:
+  """Runs a source and its learner to the end, from the start or from a checkpoint."""
+
+  def __init__(
+    self,
+    setup: Setup,
+    source: Source,
+    learner: Learner,
+    checkpoints: Checkpoints,
+    scorer: Scorer | None,
+  ):
+    self._setup, self._run, self._task = setup, setup.run, setup.task
+    self._source, self._learner, self._checkpoints = source, learner, checkpoints
+    self._scorer, self._phase = scorer, setup.stopwatch.phase
+    monitor = {"eval/return_mean": "max"} if scorer else {}
+    self.stopping = EarlyStopping(
+      {"validation/loss": "min"} if source.validation_batches else monitor
+    )
+    self.counters, self._tally = Counters(), Tally()
+    self._journal: Journal | None = None
+    self._experience = 0.0
+    self._spec = source.spec.to_json()
+
+  def start(self, saved: Checkpoint | None, config: str, bindings: Mapping[str, str]) -> None:
+    """Takes up a checkpoint, if there is one, and cuts the run's outputs back to it."""
+    setup, state = self._setup, saved.state if saved else {}
+    machine = resume.machine(self._task.workers, setup.runtime.replicas)
+    self._launch = {"bindings": dict(bindings), "data": self._source.identity, "machine": machine}
+    if saved:
+      variables.write(self._learner.variables, saved.variables(), saved.path)
+      self._source.restore(state["source"], saved.arrays(), saved.chunk)
+      self.counters = Counters(**{name: state[name] for name in vars(self.counters)})
+      self._tally = Tally(**state["tally"])
+      if state["launch"]["data"] == self._source.identity:  # Or old scores would not compare.
+        self.stopping.restore(state["stopping"])
+    else:
+      self._source.start_afresh()
+      if self._run.init_from:
+        resume.warm_start(self._learner.weights, self._run.init_from)
+    self._lap_step = self.counters.step
+    if self._task.is_chief:
+      if saved:
+        logging.info("Resuming from %s.", saved.path)
+        resume.report_changes(state["launch"], self._launch)
+      self._task.check_current()
+      self._journal = Journal(setup.run_dir, state.get("journal"))
+      if not saved or state["launch"]["bindings"] != bindings:
+        self._journal.add_configuration(self.counters.step, config, bindings)
+
+  def run(self) -> bool:
+    """Returns True once the run has finished, or False if it was asked to stop and has saved."""
+    setup = self._setup
+    self._progress = progress.Progress(self._position(), self._task.is_chief)
+    profiler = Profiler(self._run.profiled, setup.run_dir, self._task.rank, self.counters.step)
+    setup.stopwatch.lap()
+    try:
+      while not self._finished(self.counters.epoch - 1):
+        self._vote(f"epoch {self.counters.epoch}")
+        while self.counters.epoch and self.counters.epoch_step < self._source.steps_per_epoch:
+          self._train(profiler)
+        self._end_epoch()
+      return True
+    except StopRequestedError:
+      self._save()
+      return False
+    finally:
+      self._progress.close()
+      profiler.close(self.counters.step)
+
+  def _finished(self, epoch: int) -> bool:
+    return self.stopping.exhausted or (self._run.epochs is not None and epoch >= self._run.epochs)
+
+  def _position(self) -> Position:
+    now, steps = self.counters, self._source.steps_per_epoch
+    return Position(now.step, max(0, now.epoch - 1), now.epoch_step, steps, self._run.epochs)
+
+  def _vote(self, stage: str, may_save: bool = False) -> None:
+    """Waits for all workers, and acts on any one's wish to stop or to save."""
+    wishes = {"stop": int(self._task.stop_requested), "save": int(self._checkpoints.due)}
+    with self._phase("wait"):
+      wishes = self._task.coordinator.reduce(stage, wishes)
+    if wishes["stop"]:
+      raise StopRequestedError
+    if wishes["save"] and may_save:
+      self._save()
+
+  def _train(self, profiler: Profiler) -> None:
+    now, started = self.counters, time.monotonic()
+    with profiler.call(now.step, self._source.shortest_call):
+      count = self._source.train(self._position(), self._tally)
+    seconds = (time.monotonic() - started) / max(1, count)
+    if count and seconds > self._run.slow_step_seconds:
+      logging.warning("Update %d took %.1f s (Run.slow_step_seconds).", now.step + count, seconds)
+    now.step, now.epoch_step = now.step + count, now.epoch_step + count
+    self._progress.show(
+      now.step,
+      lambda: f"epoch {now.epoch}  {progress.headline(self._learner.train_figures(self._tally))}",
+    )
+    self._vote("train", may_save=now.epoch_step < self._source.steps_per_epoch)
+
+  def _validate(self) -> dict[str, float]:
+    total, done, mine = self._source.validation_batches, 0, Tally()
+    if not total:
+      return {}
+    for count, tally in self._source.validate():
+      mine.add(tally)
+      done += count
+      status = f"validating, {100 * done // total}%"
+      self._progress.show(self.counters.step, status.__str__)
+      self._vote("validate")
+    if not self._task.is_chief:
+      logging.info("own share  %s", progress.headline(self._learner.validation_figures(mine)))
+    return self._learner.validation_figures(mine.merged(self._task.coordinator, "validation"))
+
+  def _evaluate(self, last: bool) -> dict[str, float]:
+    if not self._scorer:
+      return {}
+    with self._phase("evaluate"):
+      figures = self._scorer.score(self.counters.epoch, self.counters.step, last, self._journal)
+    self._vote("evaluate")  # A request to stop cuts an evaluation short.
+    return figures
+
+  def _end_epoch(self) -> None:
+    now = self.counters
+    row: dict[str, Any] = {"epoch": now.epoch, "step": now.step}
+    with self._phase("validate"):
+      row |= self._learner.train_figures(self._tally) | self._validate()
+    scores = self._evaluate(last=self._finished(now.epoch))
+    name = checkpoint.name_of(now.step, now.epoch + 1)
+    before = copy.deepcopy(self.stopping.state)
+    self.stopping.observe(row | scores, name)
+    if self.stopping.exhausted and not scores:
+      after, self.stopping.state = self.stopping.state, before  # In case this is interrupted.
+      scores = self._evaluate(last=True)
+      self.stopping.state = after
+    row |= scores | self._source.end_epoch(now.epoch)
+    self._learner.algorithm.end_epoch(now.epoch, row)
+    row |= self._timings() | stopwatch.memory()
+    if self._journal:
+      self._journal.add_row(row)
+      if self._run.histogram_epochs and now.epoch % self._run.histogram_epochs == 0:
+        weights = {f"weights/{p}": v for p, v in self._learner.weights.items() if v.trainable}
+        self._journal.add_histograms(now.step, variables.read(weights))
+    self._progress.show_epoch(row)
+    self.counters, self._tally = Counters(now.step, now.epoch + 1, 0, row), Tally()
+    self._save()
+
+  def _timings(self) -> dict[str, float]:
+    """Since the last row, or since this process took up the run."""
+    seconds = self._setup.stopwatch.lap()
+    figures = {f"time/{phase}": value for phase, value in seconds.items()}
+    figures["time/epoch"] = sum(seconds.values())
+    steps, self._experience = self._source.experience - self._experience, self._source.experience
+    if steps:
+      training = sum(value for phase, value in seconds.items() if phase not in _NOT_TRAINING)
+      figures["speed/steps_per_second"] = steps / training
+      figures["speed/overall_steps_per_second"] = steps / figures["time/epoch"]
+      figures["speed/updates_per_second"] = (self.counters.step - self._lap_step) / training
+    self._lap_step = self.counters.step
+    return figures
+
+  def _save(self) -> None:
+    with self._phase("checkpoint"):
+      saved = self._source.save()
+      state = vars(self.counters) | {
+        "lanes": self._setup.lanes.count,
+        "tally": vars(self._tally),
+        "stopping": self.stopping.state,
+        "source": saved.state,
+        "journal": self._journal.sync() if self._journal else None,
+        "launch": self._launch,
+        "spec": self._spec,
+      }
+      name = checkpoint.name_of(self.counters.step, self.counters.epoch)
+      self._checkpoints.save(name, state, lambda: variables.read(self._learner.variables), saved)

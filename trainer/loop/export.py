@@ -1,0 +1,162 @@
+"""Policies that run without Lockstep: a SavedModel, or a TF-Agents policy."""
+
+import json
+import pathlib
+import re
+import shutil
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from trainer import errors
+from trainer.algorithm import Algorithm
+from trainer.data import specs
+from trainer.data.batch import Tensors
+from trainer.loop import durable, variables
+
+FORMAT = "lockstep-export"
+VERSION = 1
+DESCRIPTION = "lockstep.json"
+Format = Literal["saved_model", "tf_agents"]
+
+
+def act(
+  algorithm: Algorithm, spec: specs.Spec, observation: Tensors, state: tf.Tensor, key: Any
+) -> tuple[Tensors, tf.Tensor, Tensors]:
+  """`Algorithm.act` on tensors by whole path, giving actions of the dtypes in the spec."""
+  action, state, extra = algorithm.act(specs.part(observation, specs.OBSERVATION), state, key)
+  flat = specs.flatten(action, specs.ACTION)
+  for path, field in spec.action.items():
+    if np.dtype(field.dtype).kind in "iu" and flat[path].dtype.is_floating:
+      flat[path] = tf.round(flat[path])
+    flat[path] = tf.cast(flat[path], field.dtype)
+  return flat, state, specs.flatten(extra, "extra")
+
+
+def act_in_bounds(
+  algorithm: Algorithm, spec: specs.Spec, observation: Tensors, state: tf.Tensor, key: Any
+) -> tuple[Tensors, tf.Tensor, Tensors]:
+  """`act` for deployment. Training keeps the unclipped action, whose probability it knows."""
+  action, state, extra = act(algorithm, spec, observation, state, key)
+  for path, field in spec.action.items():
+    if field.low and field.high:
+      low, high = (np.reshape(b, field.shape).astype(field.dtype) for b in (field.low, field.high))
+      action[path] = tf.clip_by_value(action[path], low, high)
+  return action, state, extra
+
+
+def write(
+  algorithm: Algorithm,
+  spec: specs.Spec,
+  directory: pathlib.Path,
+  checkpoint: str,
+  kind: Format = "saved_model",
+) -> None:
+  """Exports a policy that was built outside any strategy, replacing an earlier export."""
+  taken = directory.is_file() or any(directory.glob("*"))
+  if taken and not (directory / DESCRIPTION).exists():
+    raise errors.InputError(f"{directory} exists and is not an export. Choose another path.")
+  partial, old = (directory.with_name(f".{word}-{directory.name}") for word in ("partial", "old"))
+  with durable.writing(directory):
+    for litter in (partial, old):
+      shutil.rmtree(litter, ignore_errors=True)
+    try:
+      names = (_saved_model if kind == "saved_model" else _tf_agents)(algorithm, spec, partial)
+    except tf.errors.OpError as error:
+      shutil.rmtree(partial, ignore_errors=True)
+      raise OSError(error.message) from None
+    description = {"format": FORMAT, "version": VERSION, "kind": kind, "checkpoint": checkpoint}
+    description |= {"names": names, "fields": specs.Spec(spec.fields).to_json()["fields"]}
+    durable.write(partial / DESCRIPTION, json.dumps(description, indent=2).encode())
+    if directory.exists():
+      directory.rename(old)
+    partial.rename(directory)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _names(paths: Iterable[str]) -> dict[str, str]:
+  """For each path, a distinct name that a signature accepts: `observation/a/b` is `a_b`."""
+  names: dict[str, str] = {}
+  for path in paths:
+    name = re.sub(r"\W", "_", path.partition("/")[2] or path, flags=re.ASCII)
+    name = name if name[0].isalpha() else f"x_{name}"
+    while name.lower() in {"memory", "seed", "self", *map(str.lower, names.values())}:
+      name += "_"
+    names[path] = name
+  return names
+
+
+def _tracked(algorithm: Algorithm) -> list[tf.Variable]:
+  """SavedModel does not follow Keras 3's variables, only the TensorFlow ones inside them."""
+  found = variables.named(algorithm).values()
+  return [v if isinstance(v, tf.Variable) else v.value for v in found]
+
+
+def _saved_model(algorithm: Algorithm, spec: specs.Spec, path: pathlib.Path) -> dict[str, str]:
+  inputs, outputs = _names(spec.observation), _names(spec.action)
+  signature = {
+    inputs[p]: tf.TensorSpec([None, *f.shape], f.dtype, inputs[p])
+    for p, f in spec.observation.items()
+  }
+  if algorithm.state_size:
+    signature["memory"] = tf.TensorSpec([None, algorithm.state_size], name="memory")
+
+  def serve(**named: tf.Tensor) -> Tensors:
+    observation = {path: named[name] for path, name in inputs.items()}
+    blank = tf.zeros([tf.shape(next(iter(observation.values())))[0], 0])
+    state, seed = named.get("memory", blank), named.get("seed")
+    action, state, _ = act_in_bounds(algorithm, spec, observation, state, seed)
+    result = {name: action[path] for path, name in outputs.items()}
+    return result | ({"memory": state} if algorithm.state_size else {})
+
+  function = tf.function(serve, autograph=False)
+  seed = tf.TensorSpec([2], tf.int32, "seed")
+  signatures = {
+    "serving_default": function.get_concrete_function(**signature),
+    "sample": function.get_concrete_function(**signature, seed=seed),
+  }
+  root = tf.Module()
+  root.weights = _tracked(algorithm)
+  options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+  tf.saved_model.save(root, str(path), signatures, options)
+  return inputs | outputs
+
+
+def _tf_agents(algorithm: Algorithm, spec: specs.Spec, path: pathlib.Path) -> dict[str, str]:
+  """A greedy policy, whose state is the memory."""
+  try:
+    from tf_agents.policies import policy_saver, tf_policy
+    from tf_agents.trajectories import policy_step, time_step
+  except ImportError as error:
+    raise errors.InputError(
+      f"A TF-Agents export needs tf-agents 0.19.0, which needs Python 3.11: {error}."
+    ) from None
+
+  def described(fields: specs.Fields, root: str) -> Any:
+    names = _names(fields)
+    return specs.nest(
+      {p: tf.TensorSpec(f.shape, f.dtype, names[p]) for p, f in fields.items()}, root
+    )
+
+  class Greedy(tf_policy.TFPolicy):
+    def _variables(self) -> list[tf.Variable]:
+      return _tracked(algorithm)
+
+    def _action(self, step: Any, memory: Any, seed: Any) -> Any:
+      state = memory if algorithm.state_size else tf.zeros([tf.shape(step.reward)[0], 0])
+      observation = specs.flatten(step.observation, specs.OBSERVATION)
+      action, state, _ = act_in_bounds(algorithm, spec, observation, state, None)
+      return policy_step.PolicyStep(
+        specs.nest(action, specs.ACTION), state if algorithm.state_size else ()
+      )
+
+  policy = Greedy(
+    time_step.time_step_spec(described(spec.observation, specs.OBSERVATION)),
+    described(spec.action, specs.ACTION),
+    tf.TensorSpec([algorithm.state_size], name="memory") if algorithm.state_size else (),
+    clip=False,
+  )
+  policy_saver.PolicySaver(policy).save(str(path))
+  return {}

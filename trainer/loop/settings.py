@@ -1,0 +1,88 @@
+"""The settings of a whole run."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import gin
+
+from trainer import config
+from trainer.cluster import task
+
+
+@gin.configurable
+@dataclasses.dataclass
+class Run:
+  """What to train, on what, and for how long.
+
+  Attributes:
+    algorithm: makes the `Algorithm` from a `Spec`, such as `@Imitation`.
+    source: where batches come from: `@Records`, `@OnPolicy` or `@OffPolicy`.
+    environment: what online sources act in and evaluation scores in, such as `@Gym()`.
+    epochs: how many to train for; None for no end.
+    steps_per_epoch: updates in an epoch, overriding the source's own idea of one.
+    seed: decides every random draw.
+    batch_size: sequences in one update, summed over workers; None for a whole on-policy round.
+    lanes: the parts that batches are divided into, and so the most replicas that the run can ever
+      use. By default 8, or the first launch's replica count if that is larger.
+    micro_batches: accumulate each replica's gradient over this many parts of its batch.
+    updates_per_call: the most updates from files that go into one compiled call.
+    precision: the Keras dtype policy. Weights, heads and losses are always float32.
+    jit: compile with XLA.
+    eager: build no graph at all, so that breakpoints work.
+    init_from: a run directory, for its best checkpoint, or a checkpoint, to take weights from.
+    freeze: parts that do not learn, by path, such as "policy/network".
+    profile_steps: the (first, last) updates to trace for TensorBoard, counting from 1.
+    histogram_epochs: how often histograms of the weights are written; 0 for never.
+    log_early_steps: log the terms of every update below 128, and of updates 2^k - 1.
+    slow_step_seconds: an update that takes longer is logged as a warning.
+    timeout_seconds: the longest wait for a task that shows no sign of life, or for Redis.
+    stall_seconds: the longest that a live task may make no progress before it is restarted.
+    max_restarts: how many restarts in a row may pass without a new checkpoint.
+  """
+
+  algorithm: Callable[..., Any] = gin.REQUIRED
+  source: Callable[..., Any] = gin.REQUIRED
+  environment: Any = None
+  epochs: int | None = 10
+  steps_per_epoch: int | None = None
+  seed: int = 0
+  batch_size: int | None = 256
+  lanes: int | None = None
+  micro_batches: int = 1
+  updates_per_call: int = 64
+  precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] = "float32"
+  jit: bool = True
+  eager: bool = False
+  init_from: str | None = None
+  freeze: Sequence[str] = ()
+  profile_steps: tuple[int, int] | None = None
+  histogram_epochs: int = 10
+  log_early_steps: bool = False
+  slow_step_seconds: float = 60.0
+  timeout_seconds: float = task.TIMEOUT_SECONDS
+  stall_seconds: float = task.STALL_SECONDS
+  max_restarts: int = task.MAX_RESTARTS
+
+  def __post_init__(self) -> None:
+    sizes = "steps_per_epoch", "batch_size", "lanes", "micro_batches", "updates_per_call"
+    for name in (*sizes, "slow_step_seconds", "timeout_seconds", "stall_seconds"):
+      value = getattr(self, name)
+      config.require(value is None or value > 0, f"Run.{name}", value, "must be positive")
+    for name in ("epochs", "seed", "histogram_epochs", "max_restarts"):
+      value = getattr(self, name)
+      config.require(value is None or value >= 0, f"Run.{name}", value, "cannot be negative")
+    window = self.profile_steps
+    config.require(
+      window is None or 1 <= window[0] <= window[1],
+      "Run.profile_steps",
+      window,
+      "must be (first, last) with 1 <= first <= last",
+    )
+
+  @property
+  def profiled(self) -> range:
+    """The updates to trace, each named by the number made before it."""
+    return (
+      range(self.profile_steps[0] - 1, self.profile_steps[1]) if self.profile_steps else range(0)
+    )

@@ -1,0 +1,100 @@
+"""What the loop asks of the thing that supplies its batches."""
+
+import abc
+import dataclasses
+import pathlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trainer.algorithm import Algorithm
+from trainer.cluster.task import Task
+from trainer.data.lanes import Lanes
+from trainer.data.specs import Spec
+from trainer.loop.learner import Learner
+from trainer.loop.runtime import Runtime
+from trainer.loop.schedules import Position
+from trainer.loop.settings import Run
+from trainer.loop.stopwatch import Stopwatch
+from trainer.loop.tally import Tally
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+  """Where one task of a run finds itself."""
+
+  run: Run
+  run_dir: pathlib.Path
+  task: Task
+  runtime: Runtime
+  lanes: Lanes
+  stopwatch: Stopwatch
+
+
+@dataclasses.dataclass
+class Saved:
+  """A source's part of a checkpoint.
+
+  Attributes:
+    state: JSON that is the same on every worker.
+    arrays: this worker's own, under names that no other worker uses.
+    chunks: this worker's large, unchanging data by name, made only if no checkpoint has it yet.
+  """
+
+  state: dict[str, Any]
+  arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+  chunks: dict[str, Callable[[], Arrays]] = dataclasses.field(default_factory=dict)
+
+
+class Source(abc.ABC):
+  """Feeds a learner, one compiled call at a time, and can save its position between any two.
+
+  Attributes:
+    spec: what a step holds.
+    identity: JSON that names the data. Workers must agree on it, and a resume reports changes.
+    steps_per_epoch: known after `attach`.
+    shortest_call: the fewest updates that `train` can be made to take at a time.
+    validation_batches: how many there are.
+    experience: the steps that `speed/steps_per_second` counts, in this process so far.
+  """
+
+  spec: Spec
+  identity: dict[str, Any]
+  steps_per_epoch: int
+  shortest_call = 1
+  validation_batches = 0
+  experience = 0.0
+
+  @abc.abstractmethod
+  def attach(self, algorithm: Algorithm) -> Learner:
+    """Makes the learner that suits this source's batches."""
+
+  @abc.abstractmethod
+  def train(self, position: Position, tally: Tally) -> int:
+    """Makes some updates, the same number on every worker, and returns that number."""
+
+  def validate(self) -> Iterator[tuple[int, Tally]]:
+    """Yields a number of batches and this worker's sums over them, until all are counted."""
+    return iter(())
+
+  def end_epoch(self, epoch: int) -> dict[str, float]:
+    """Returns figures for the epoch's row. All workers call this together."""
+    return {}
+
+  def start_afresh(self) -> None:  # noqa: B027
+    """Called in place of `restore` when there is no checkpoint."""
+
+  @abc.abstractmethod
+  def save(self) -> Saved:
+    """Returns the position, without changing what happens next."""
+
+  @abc.abstractmethod
+  def restore(self, state: dict[str, Any], arrays: Arrays, chunk: Callable[[str], Arrays]) -> None:
+    """Undoes `save`, given all workers' arrays and chunks, however many workers there were."""
+
+  @abc.abstractmethod
+  def close(self) -> None:
+    """Releases files and processes."""

@@ -1,0 +1,74 @@
+"""Which epoch was best, and whether to go on."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import gin
+
+from trainer import config, errors
+
+
+@gin.configurable(denylist=["default"])
+class EarlyStopping:
+  """Follows some metrics. The first one picks the best checkpoint.
+
+  Args:
+    default: supplied by the loop: the validation loss, or else the evaluation's return.
+    monitor: tags, each with the direction that is better, such as `{"validation/loss": "min"}`.
+    patience: stop after this many measured epochs in which none of them improved; 0 for never.
+
+  Attributes:
+    state: JSON for a checkpoint: the best checkpoint's name, its row, each metric's record, and
+      the epochs since one was broken.
+  """
+
+  def __init__(
+    self,
+    default: Mapping[str, str],
+    monitor: Mapping[str, Literal["min", "max"]] | None = None,
+    patience: int = 0,
+  ):
+    self._monitor, self._patience = dict(monitor or default), patience
+    config.require(patience >= 0, "EarlyStopping.patience", patience, "cannot be negative")
+    rule = "needs validation, evaluation, or EarlyStopping.monitor"
+    config.require(self._monitor or not patience, "EarlyStopping.patience", patience, rule)
+    self._typed = bool(monitor)
+    self.forget()
+
+  def forget(self) -> None:
+    monitor = [list(item) for item in self._monitor.items()]
+    self.state: dict[str, Any] = dict(best=None, row=None, records={}, stale=0, monitor=monitor)
+
+  def restore(self, state: dict[str, Any]) -> None:
+    if state["monitor"] == self.state["monitor"]:
+      self.state = state
+
+  @property
+  def exhausted(self) -> bool:
+    return 0 < self._patience <= self.state["stale"]
+
+  def observe(self, row: Mapping[str, float], checkpoint: str) -> None:
+    """Takes in an epoch's figures, and the name of the checkpoint that will end it."""
+    records, measured, improved = self.state["records"], False, False
+    for index, (tag, direction) in enumerate(self._monitor.items()):
+      if tag not in row:
+        self._check_known(tag, row)
+      elif not math.isnan(score := row[tag] if direction == "max" else -row[tag]):
+        record = records.get(tag, -math.inf)
+        if not index and score >= record:
+          self.state |= {"best": checkpoint, "row": dict(row)}
+        measured, improved = True, improved or score > record
+        records[tag] = max(score, record)
+    if measured:
+      self.state["stale"] = 0 if improved else self.state["stale"] + 1
+
+  def _check_known(self, tag: str, row: Mapping[str, float]) -> None:
+    group = tag.partition("/")[0]
+    related = [other for other in row if other.startswith(group + "/")]
+    # Evaluation and episode figures may skip an epoch; anything else is there from the first.
+    skippable = (group == "eval" and not related) or (group == "train" and "return" in tag)
+    if self._typed and not skippable and (related or row["epoch"]):
+      raise errors.InputError(
+        f"EarlyStopping.monitor: this run has no metric {tag!r}. It has {', '.join(related or row)}."
+      )

@@ -1,0 +1,46 @@
+"""An epoch's figures, kept as sums so that they are divided only once."""
+
+import dataclasses
+from typing import Any
+
+from trainer.cluster.coordinator import Coordinator
+
+
+@dataclasses.dataclass
+class Tally:
+  """Running totals by name. Its attributes are plain JSON, to be checkpointed and merged."""
+
+  means: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+  sums: dict[str, float] = dataclasses.field(default_factory=dict)
+  maxima: dict[str, float] = dataclasses.field(default_factory=dict)
+
+  def add_mean(self, name: str, total: float, weight: float = 1.0) -> None:
+    old = self.means.get(name, [0.0, 0.0])
+    self.means[name] = [old[0] + float(total), old[1] + float(weight)]
+
+  def add_sum(self, name: str, value: float) -> None:
+    self.sums[name] = self.sums.get(name, 0.0) + float(value)
+
+  def add_max(self, name: str, value: float) -> None:
+    self.maxima[name] = max(self.maxima.get(name, float(value)), float(value))
+
+  def add(self, other: "Tally") -> None:
+    for name, (total, weight) in other.means.items():
+      self.add_mean(name, total, weight)
+    for name, value in other.sums.items():
+      self.add_sum(name, value)
+    for name, value in other.maxima.items():
+      self.add_max(name, value)
+
+  def merged(self, coordinator: Coordinator, stage: str) -> "Tally":
+    """The tally of all workers together. Each must call this."""
+    mine: Any = {"means": self.means, "sums": self.sums, "maxima": len(self.maxima)}
+    everyone = coordinator.reduce(stage, mine)
+    maxima = coordinator.reduce(stage, self.maxima, "max") if everyone["maxima"] else {}
+    return Tally(everyone["means"], everyone["sums"], maxima)
+
+  def figures(self) -> dict[str, float]:
+    """The results. A mean of nothing is left out, and a whole sum is an int."""
+    means = {name: total / weight for name, (total, weight) in self.means.items() if weight}
+    sums = {name: int(value) if value.is_integer() else value for name, value in self.sums.items()}
+    return means | sums | self.maxima

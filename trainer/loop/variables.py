@@ -1,0 +1,116 @@
+"""Finds an algorithm's variables, and names them by the attributes that lead to them.
+
+Keras's own names depend on what else was built first. These do not, so they match between a
+trainer, its actors and an export, and between two algorithms that share a policy.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer import errors
+from trainer.data import specs
+
+Variables = dict[str, Any]
+_VARIABLE = keras.Variable | tf.Variable
+
+
+def parts(root: Any) -> dict[str, Any]:
+  """Every module, layer and variable below `root`, once each, by path."""
+  seen: set[int] = set()
+
+  def walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if id(value) in seen:
+      return
+    if isinstance(value, _VARIABLE | keras.Layer | tf.Module):
+      seen.add(id(value))
+      yield path, value
+    for name, child in _children(value):
+      yield from walk(child, f"{path}/{name}" if path else str(name))
+
+  return dict(walk(root, ""))
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+  if isinstance(value, keras.Layer):
+    public = [(name, child) for name, child in vars(value).items() if not name.startswith("_")]
+    layers = value._flatten_layers(include_self=False, recursive=False)
+    own = [v for v in value.weights if not any(v is w for x in layers for w in x.weights)]
+    names = [v.name for v in own]
+    unique = [n if names.count(n) == 1 else f"{n}_{i}" for i, n in enumerate(names)]
+    return [*public, *enumerate(layers), *zip(unique, own, strict=True)]
+  if isinstance(value, tf.Module):
+    return [item for item in vars(value).items() if not item[0].startswith("_self_")]
+  if isinstance(value, Mapping):
+    return list(value.items())
+  return list(enumerate(value)) if isinstance(value, list | tuple) else []
+
+
+def named(root: Any) -> Variables:
+  """The variables below `root`, by path. Dropout's seeds, which are set at every step, are not."""
+  return {path: value for path, value in parts(root).items() if isinstance(value, _VARIABLE)}
+
+
+def seeds(root: Any) -> list[Any]:
+  """The state of every Keras seed generator below `root`."""
+  weights = {id(variable) for variable in named(root).values()}
+  layers = [part for part in parts(root).values() if isinstance(part, keras.Layer)]
+  found = {id(v): v for layer in layers for v in layer.variables if id(v) not in weights}
+  return list(found.values())
+
+
+def batch_statistics(root: Any) -> list[Any]:
+  """The moving averages of batch normalisation, which each replica gathers from its own data."""
+  norms = [p for p in parts(root).values() if isinstance(p, keras.layers.BatchNormalization)]
+  return [v for norm in norms if norm.trainable for v in (norm.moving_mean, norm.moving_variance)]
+
+
+def freeze(root: Any, prefixes: Sequence[str]) -> set[int]:
+  """Marks the parts under `prefixes` as not trainable, and returns the ids of their variables."""
+  everything, frozen = parts(root), set()
+  for prefix in prefixes:
+    if not (found := specs.under(everything, prefix)):
+      choices = ", ".join(path for path in everything if path and path.count("/") < 2)
+      raise errors.InputError(f"Run.freeze: there is no part {prefix!r}. There are: {choices}.")
+    for part in found.values():
+      if isinstance(part, _VARIABLE):
+        frozen.add(id(part))
+      else:
+        part.trainable = False
+  return frozen
+
+
+def read(variables: Variables) -> dict[str, np.ndarray]:
+  return {path: np.asarray(variable.numpy()) for path, variable in variables.items()}
+
+
+def misfits(variables: Variables, values: Mapping[str, np.ndarray]) -> list[str]:
+  """Says which of the variables that `values` names have another shape there."""
+  return [
+    f"{path} is {tuple(variable.shape)}, not {values[path].shape}"
+    for path, variable in variables.items()
+    if path in values and tuple(variable.shape) != values[path].shape
+  ]
+
+
+def write(variables: Variables, values: Mapping[str, np.ndarray], source: object) -> None:
+  """Sets every variable, or refuses if `values` lacks one or has another shape for it."""
+  problems = misfits(variables, values) + [f"{p} is new" for p in variables if p not in values]
+  if problems:
+    raise errors.InputError(
+      f"The configuration does not fit the weights in {source}: {'; '.join(problems[:3])}. "
+      "Restore the settings of the network and the optimiser, or use a new --run_dir."
+    )
+  for path, variable in variables.items():
+    variable.assign(values[path])
+
+
+def sha256(values: Mapping[str, np.ndarray]) -> str:
+  digest = hashlib.sha256()
+  for path in sorted(values):
+    digest.update(path.encode() + values[path].tobytes())
+  return digest.hexdigest()

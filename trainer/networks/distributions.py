@@ -1,0 +1,119 @@
+"""Distributions over actions, in the data's units, on TensorFlow Probability.
+
+Each takes leading axes of any rank and sums its log-probability and entropy over the `rank`
+axes of one action.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from trainer import keys
+from trainer.data import specs
+
+tfd = tfp.distributions
+
+# The logit of an illegal action. Unlike -inf, it leaves entropies and gradients finite even where
+# nothing is legal, and its probability is still exactly 0.
+ILLEGAL = -1e9
+
+
+class Distribution:
+  """One action field: a TFP distribution of independent elements."""
+
+  def __init__(self, elements: Any, rank: int):
+    self.elements = elements
+    self._axes = list(range(-rank, 0))
+
+  def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+    return self._total(self.elements.log_prob(tf.cast(action, self.elements.dtype)))
+
+  def entropy(self) -> tf.Tensor:
+    return self._total(self.elements.entropy())
+
+  def sample(self, key: tf.Tensor) -> tf.Tensor:
+    return self.elements.sample(seed=key)
+
+  def mode(self) -> tf.Tensor:
+    return self.elements.mode()
+
+  def _total(self, per_element: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(per_element, self._axes)
+
+
+class Categorical(Distribution):
+  """Choices from [..., classes] logits, of which only those in `legal` can be made."""
+
+  def __init__(self, logits: tf.Tensor, legal: tf.Tensor | None, rank: int):
+    if legal is not None:
+      logits = tf.where(legal, logits, ILLEGAL)
+    super().__init__(tfd.Categorical(logits=logits), rank)
+
+
+class Gaussian(Distribution):
+  def __init__(self, mean: tf.Tensor, std: tf.Tensor, rank: int):
+    super().__init__(tfd.Normal(mean, std), rank)
+
+
+class SquashedGaussian(Gaussian):
+  """`centre + radius * tanh(u)` for a Gaussian u, with the change of scale in its density."""
+
+  # An action on a bound would have u at infinity, so it is read as lying this far along instead.
+  _EDGE = 0.999
+
+  def __init__(
+    self, mean: tf.Tensor, std: tf.Tensor, rank: int, centre: tf.Tensor, radius: tf.Tensor
+  ):
+    super().__init__(mean, std, rank)
+    self._centre, self._radius = centre, radius
+
+  def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+    unit = (tf.cast(action, tf.float32) - self._centre) / self._radius
+    u = tf.atanh(tf.clip_by_value(unit, -self._EDGE, self._EDGE))
+    return self._total(self.elements.log_prob(u) - self._log_slope(u))
+
+  def entropy(self) -> tf.Tensor:
+    """There is no closed form; Gauss-Hermite quadrature takes the mean of the log-slope."""
+    points, weights = np.polynomial.hermite_e.hermegauss(12)
+    shape = [-1] + [1] * self.elements.loc.shape.rank
+    u = self.elements.loc + self.elements.scale * points.astype(np.float32).reshape(shape)
+    shares = (weights / weights.sum()).astype(np.float32).reshape(shape)
+    return self._total(self.elements.entropy() + tf.reduce_sum(shares * self._log_slope(u), 0))
+
+  def sample(self, key: tf.Tensor) -> tf.Tensor:
+    return self._centre + self._radius * tf.tanh(super().sample(key))
+
+  def mode(self) -> tf.Tensor:
+    """The squashed mean, which is the median: the usual greedy action."""
+    return self._centre + self._radius * tf.tanh(super().mode())
+
+  def _log_slope(self, u: tf.Tensor) -> tf.Tensor:
+    return tfp.bijectors.Tanh().forward_log_det_jacobian(u, 0) + tf.math.log(self._radius)
+
+
+class Actions:
+  """The joint distribution of a whole action: one tensor, or a dictionary of independent ones.
+
+  Attributes:
+    parts: each field's distribution, by its whole path.
+  """
+
+  def __init__(self, parts: Mapping[str, Distribution]):
+    self.parts = dict(parts)
+
+  def log_prob(self, action: Any) -> tf.Tensor:
+    flat = specs.flatten(action, specs.ACTION)
+    return tf.add_n([part.log_prob(flat[path]) for path, part in self.parts.items()])
+
+  def entropy(self) -> tf.Tensor:
+    return tf.add_n([part.entropy() for part in self.parts.values()])
+
+  def sample(self, key: tf.Tensor) -> Any:
+    flat = {path: part.sample(keys.fold(key, path)) for path, part in self.parts.items()}
+    return specs.part(flat, specs.ACTION)
+
+  def mode(self) -> Any:
+    return specs.part({path: part.mode() for path, part in self.parts.items()}, specs.ACTION)

@@ -1,0 +1,132 @@
+"""Keras layers that turn prepared observations into one feature vector each."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import gin
+import keras
+
+from trainer import config, errors
+from trainer.networks import configurable_layers  # noqa: F401
+
+
+def _dense_initializer(orthogonal: bool) -> Any:
+  return keras.initializers.Orthogonal(math.sqrt(2)) if orthogonal else "glorot_uniform"
+
+
+def _activation(name: str, setting: str) -> keras.Layer:
+  try:
+    return keras.layers.Activation(name)
+  except ValueError:
+    raise errors.InputError(
+      f"{setting} = {name!r} is not a Keras activation. Try 'relu', 'tanh' or 'gelu'."
+    ) from None
+
+
+@gin.configurable
+class MLP(keras.Layer):
+  """Dense layers, each followed by normalisation, the activation and dropout: [N, F] -> [N, F'].
+
+  Args:
+    hidden: the widths.
+    activation: a Keras activation's name.
+    normalization: "layer", "batch" or None.
+    dropout: the share of units dropped in training.
+    orthogonal: start from orthogonal weights, as policy gradients usually do.
+  """
+
+  def __init__(
+    self,
+    hidden: Sequence[int] = (256, 256),
+    activation: str = "relu",
+    normalization: Literal["layer", "batch"] | None = None,
+    dropout: float = 0.0,
+    orthogonal: bool = False,
+  ):
+    super().__init__()
+    config.require(all(width > 0 for width in hidden), "MLP.hidden", hidden, "must be positive")
+    config.require(0 <= dropout < 1, "MLP.dropout", dropout, "must be at least 0 and below 1")
+    self.dense = [
+      keras.layers.Dense(width, kernel_initializer=_dense_initializer(orthogonal))
+      for width in hidden
+    ]
+    norms = {"layer": keras.layers.LayerNormalization, "batch": keras.layers.BatchNormalization}
+    self.norms = [norms[normalization](epsilon=1e-5) for _ in hidden] if normalization else []
+    self.activation = _activation(activation, "MLP.activation")
+    self.dropout = keras.layers.Dropout(dropout) if dropout else None
+
+  def call(self, x: Any, training: bool = False) -> Any:
+    for index, dense in enumerate(self.dense):
+      x = dense(x)
+      if self.norms:
+        x = self.norms[index](x, training=training)
+      x = self.activation(x)
+      if self.dropout:
+        x = self.dropout(x, training=training)
+    return x
+
+
+@gin.configurable
+class ConvNet(keras.Layer):
+  """Strided convolutions and a dense layer: [N, H, W, C] -> [N, features].
+
+  Args:
+    layers: (filters, kernel size, stride) for each convolution.
+    features: the width of the output.
+    activation: a Keras activation's name.
+  """
+
+  def __init__(
+    self,
+    layers: Sequence[tuple[int, int, int]] = ((16, 4, 4), (32, 3, 2), (32, 3, 2)),
+    features: int = 128,
+    activation: str = "relu",
+  ):
+    super().__init__()
+    self.convolutions = [keras.layers.Conv2D(*layer, padding="same") for layer in layers]
+    self.dense = keras.layers.Dense(features)
+    self.activation = _activation(activation, "ConvNet.activation")
+
+  def call(self, x: Any) -> Any:
+    for convolution in self.convolutions:
+      x = self.activation(convolution(x))
+    return self.activation(self.dense(_flatten(x)))
+
+
+def _flatten(x: Any) -> Any:
+  return keras.ops.reshape(x, [-1, math.prod(x.shape[1:])])
+
+
+@gin.configurable
+class Encoder(keras.Layer):
+  """Encodes one array or a dictionary of them: each picture alone, then everything together.
+
+  Args:
+    pictures: makes the layer for each [N, H, W, C] input.
+    torso: makes the layer for the joined [N, F] features.
+  """
+
+  def __init__(
+    self, pictures: Callable[[], keras.Layer] = ConvNet, torso: Callable[[], keras.Layer] = MLP
+  ):
+    super().__init__()
+    self._make_pictures = pictures
+    self.pictures: dict[str, keras.Layer] = {}
+    self.torso = torso()
+
+  def build(self, inputs_shape: Any) -> None:
+    for name, shape in _named(inputs_shape):
+      if len(shape) == 4:
+        self.pictures[name] = self._make_pictures()
+
+  def call(self, inputs: Any, training: bool = False) -> Any:
+    parts = [
+      self.pictures[name](x, training=training) if name in self.pictures else _flatten(x)
+      for name, x in _named(inputs)
+    ]
+    return self.torso(keras.ops.concatenate(parts, axis=-1), training=training)
+
+
+def _named(inputs: Any) -> list[tuple[str, Any]]:
+  return sorted(inputs.items()) if isinstance(inputs, Mapping) else [("observation", inputs)]

@@ -1,0 +1,116 @@
+"""From observations in the data's units to what a network wants."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from trainer import errors
+from trainer.data import specs
+
+_MASK = specs.mask_of(specs.ACTION)
+
+
+class Moments(tf.Module):
+  """The mean and variance of one field. They are variables, so they are saved with the weights."""
+
+  trainable = True  # Freezing a part clears this, which stops running updates.
+
+  def __init__(self, shape: tuple[int, ...], statistics: specs.Statistics | None):
+    mean, variance, count = np.zeros(shape), np.ones(shape), 0
+    if statistics:
+      mean, variance, count = statistics.mean, statistics.variance, statistics.count
+    self.mean = tf.Variable(np.reshape(mean, shape), trainable=False, dtype=tf.float32)
+    self.variance = tf.Variable(np.reshape(variance, shape), trainable=False, dtype=tf.float32)
+    self.count = tf.Variable(count, trainable=False, dtype=tf.float64)
+
+  def absorb(self, count: float, total: Any, squares: Any) -> None:
+    """Takes in `count` more values, given their sum and their sum of squares."""
+    if not count:
+      return
+    old_count = self.count.numpy()
+    old_mean = self.mean.numpy().astype(np.float64)
+    mean = np.asarray(total) / count
+    variance = np.maximum(np.asarray(squares) / count - mean**2, 0)
+    share = count / (old_count + count)
+    spread = share * (1 - share) * (mean - old_mean) ** 2
+    self.variance.assign((1 - share) * self.variance.numpy() + share * variance + spread)
+    self.mean.assign(old_mean + share * (mean - old_mean))
+    self.count.assign(old_count + count)
+
+
+def _resize_matrix(old: int, new: int) -> np.ndarray:
+  """[new, old] weights of an antialiased linear resize; XLA has no op for one."""
+  centres = (np.arange(new) + 0.5) * old / new - 0.5
+  weights = np.maximum(0, 1 - np.abs(np.arange(old) - centres[:, None]) / max(1, old / new))
+  return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+@gin.configurable(denylist=["spec"])
+class Inputs(tf.Module):
+  """Standardises numbers, makes choices one-hot, and scales and resizes pictures.
+
+  Text and action masks are left out.
+
+  Args:
+    spec: the data's fields and statistics.
+    normalize: standardise numbers by the statistics of recorded data.
+    min_std: the least standard deviation to divide by, so that an almost constant input is not
+      blown up into noise.
+    clip: the largest standardised value.
+    picture_size: the (height, width) that pictures are resized to; None keeps theirs.
+  """
+
+  def __init__(
+    self,
+    spec: specs.Spec,
+    normalize: bool = True,
+    min_std: float = 0.01,
+    clip: float = 10.0,
+    picture_size: tuple[int, int] | None = None,
+  ):
+    self._fields = {p: f for p, f in spec.observation.items() if not specs.is_under(p, _MASK)}
+    if not self._fields:
+      raise errors.InputError(
+        "The data has no numeric or picture observation to learn from. Check Records.observation "
+        "against the fields that `lockstep inspect` lists."
+      )
+    self._min_std, self._clip, self._picture_size = min_std, clip, picture_size
+    self.moments = {
+      path: Moments(field.shape, spec.statistics.get(path) if normalize else None)
+      for path, field in self._fields.items()
+      if not field.is_picture and not field.classes
+    }
+
+  def __call__(self, observation: Mapping[str, tf.Tensor]) -> Any:
+    """Maps [N, ...] tensors by path to float32: one tensor, or a dictionary if there are more."""
+    prepared = {path: self._prepare(path, observation[path]) for path in self._fields}
+    if len(prepared) == 1:
+      return next(iter(prepared.values()))
+    return specs.part(prepared, specs.OBSERVATION)
+
+  def _prepare(self, path: str, value: tf.Tensor) -> tf.Tensor:
+    field = self._fields[path]
+    if field.is_picture:
+      return self._picture(value)
+    if field.classes:
+      hot = tf.one_hot(tf.cast(value, tf.int32), max(field.classes))
+      return tf.reshape(hot, [-1, field.size * max(field.classes)])
+    moments = self.moments[path]
+    scale = tf.math.rsqrt(tf.maximum(moments.variance, self._min_std**2))
+    # Without statistics the values are in the user's units, where the clip means nothing.
+    limit = tf.where(moments.count > 0, self._clip, tf.float32.max)
+    return tf.clip_by_value((tf.cast(value, tf.float32) - moments.mean) * scale, -limit, limit)
+
+  def _picture(self, value: tf.Tensor) -> tf.Tensor:
+    """[N, frames..., H, W, C] in 0..255 -> [N, H', W', frames * C] in -0.5..0.5."""
+    height, width, channels = value.shape[-3:]
+    frames = value.shape[1:-3].num_elements()
+    value = tf.transpose(tf.reshape(value, [-1, frames, height, width, channels]), [0, 2, 3, 1, 4])
+    value = tf.cast(tf.reshape(value, [-1, height, width, frames * channels]), tf.float32)
+    if self._picture_size:
+      value = tf.einsum("nhwc,yh->nywc", value, _resize_matrix(height, self._picture_size[0]))
+      value = tf.einsum("nywc,xw->nyxc", value, _resize_matrix(width, self._picture_size[1]))
+    return value / 255 - 0.5
