@@ -4,7 +4,7 @@ import dataclasses
 import json
 import pathlib
 import pkgutil
-from typing import Self
+from typing import Any, Self
 
 from trainer import errors
 from trainer.cluster import task
@@ -63,7 +63,7 @@ class Plan:
     return cls(**fields)
 
 
-def read_limits(config: Config) -> dict[str, float]:
+def read_limits(config: Config) -> dict[str, Any]:
   """Checks the configuration's syntax, and returns the plan's fields that it sets."""
   config.check()
   limits = {

@@ -1,5 +1,6 @@
 """The connection to Redis: its URL, the names of keys, and riding out an outage."""
 
+import re
 import ssl
 import time
 import urllib.parse
@@ -116,12 +117,11 @@ class Store:
 
 def _address(url: str) -> str:
   parts = urllib.parse.urlsplit(url)
-  if parts.scheme == "unix" and parts.path:
-    return parts.path
-  database = parts.path.strip("/")
-  # A stray / ? or # in a password ends the host early, and would put the password in its place.
-  if not parts.hostname or (database and not database.isdigit()) or parts.fragment:
+  # A stray / ? or # in a password ends the host early, and puts the password where it is shown.
+  if parts.fragment or "@" in parts.query.partition("=")[0]:
     raise ValueError
-  if "@" in parts.query.partition("=")[0]:
+  if parts.scheme == "unix" and parts.path and parts.netloc[-1:] in ("", "@"):
+    return parts.path
+  if parts.scheme == "unix" or not parts.hostname or not re.fullmatch("/?[0-9]*/?", parts.path):
     raise ValueError
   return f"{parts.hostname}:{parts.port or 6379}"
