@@ -16,11 +16,14 @@ setuptools.setup(
   package_data={"trainer": ["py.typed"]},
   install_requires=[
     "absl-py>=2.1",
-    "gin-config==0.5.0",
+    "cloudpickle>=2",
+    "gin-config==0.5.0",  # trainer.config reads its private state.
+    "google-crc32c>=1.5",
     "gymnasium>=1.3,<2",
     "keras>=3.16,<3.17",
     "numpy>=2",
     "pillow>=10",
+    "protobuf>=5",
     "psutil>=6",
     "redis>=5",
     "tensorboard>=2.22,<2.23",
@@ -33,9 +36,12 @@ setuptools.setup(
     "xprof>=2.24,<3",
   ],
   extras_require={
+    "arrow": ["pyarrow>=16"],
     "hdf5": ["h5py>=3.11"],
     "mujoco": ["mujoco>=3.2", "imageio>=2.34"],
-    "video": ["imageio>=2.34"],
+    "test": ["jsonschema", "pytest", "pytest-timeout", "pytest-xdist", "pyyaml"],
+    # Draws Gymnasium's classic-control tasks. On Python 3.11, tf-agents brings pygame already.
+    "video": ["pygame-ce>=2.4; python_version >= '3.12'"],
   },
   entry_points={"console_scripts": ["lockstep = trainer.__main__:main"]},
 )

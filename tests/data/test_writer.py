@@ -76,12 +76,12 @@ def test_round_trip(tmp_path, monkeypatch, seed):
 
 def test_chunks_stand_alone_and_follow_the_size_of_a_step(tmp_path):
   with RolloutWriter(tmp_path / "small") as out:
-    out.add_episode(np.arange(601), np.arange(600))
+    out.add_episode(np.arange(2137), np.arange(2136))
   chunks = list(Dataset.open(tmp_path / "small").chunks())
   assert [(c["start"], c["steps"], c["observation"][-1]) for c in chunks] == [
-    (0, 256, 256),
-    (256, 256, 512),
-    (512, 88, 600),
+    (0, 1024, 1024),
+    (1024, 1024, 2048),
+    (2048, 88, 2136),
   ]
   with RolloutWriter(tmp_path / "large") as out:
     out.add_episode(np.zeros((12, 100_000), np.uint8), np.arange(12))

@@ -29,7 +29,6 @@ def test_no_transition_joins_two_episodes_or_holds_an_ignored_action(way):
       np.testing.assert_array_equal(step.terminated, action == 1, strict=True)
       np.testing.assert_array_equal(step.truncated, count == 5, strict=True)
       np.testing.assert_array_equal(step.info["deep/second"], np.where(count == 2, 7, np.nan))
-      assert step.valid.all()
       ended, after = step.terminated | step.truncated, batch.observation["observation"]
       np.testing.assert_array_equal(after[~ended], expected[~ended])
       assert (after[ended, 1:] == [0, -1]).all() and (after[ended, 0] != before[ended, 0]).all()

@@ -21,8 +21,7 @@ INFO = "info"
 class Collector(abc.ABC):
   """Makes rollouts of E environments for T steps.
 
-  A rollout has the paths of a `Batch`, and `info/<key>`. Where its `weight` is 0, an environment
-  spent the step on resetting.
+  A rollout has the paths of a `Batch`, and `info/<key>`.
 
   Attributes:
     in_graph: whether `collect` is graph code, which can be compiled together with learning.
@@ -114,14 +113,14 @@ class HostCollector(Collector):
       )
       self._memory = outputs.pop("memory", self._memory)
       step = self._copies.step({path: outputs[path] for path in actions})
-      self._first = step.terminated | step.truncated | (self._first & ~step.valid)
+      self._first = step.terminated | step.truncated
       acted.append(outputs)
       results.append(step)
     steps = _stack([step._asdict() for step in results])
     rollout = _stack(seen) | _stack(acted) | specs.flatten(steps[INFO], INFO)
     rollout |= {f"next_{path}": value for path, value in steps["next_observation"].items()}
     rollout |= {name: steps[name] for name in ("reward", "terminated", "truncated")}
-    return rollout | {"first": _stack(firsts), "weight": steps["valid"].astype(np.float32)}
+    return rollout | {"first": _stack(firsts), "weight": np.ones_like(steps["reward"])}
 
   def save(self) -> Arrays:
     copies = {f"environment/{name}": value for name, value in self._copies.save().items()}

@@ -47,7 +47,8 @@ class Normalization:
     """The count, sum and sum of squares of each observation that is normalised."""
     sums = {}
     for path, _ in self._moments:
-      values = np.asarray(rollout[path], np.float64)[np.asarray(rollout["weight"]) > 0]
+      values = np.asarray(rollout[path], np.float64)
+      values = values.reshape(-1, *values.shape[2:])
       sums[path] = [len(values), values.sum(0).tolist(), np.square(values).sum(0).tolist()]
     return sums
 
@@ -83,24 +84,23 @@ class Episodes:
 
   def observe(self, rollout: Mapping[str, Any]) -> Tally:
     """The sums for one [E, T] rollout, of arrays or tensors."""
-    real = np.asarray(rollout["weight"], np.float64)
-    reward = np.asarray(rollout["reward"]) * real
+    reward = np.asarray(rollout["reward"], np.float64)
     done = np.asarray(rollout["terminated"]) | np.asarray(rollout["truncated"])
     tally, count = Tally(), int(done.sum())
     tally.add_sum("train/episodes", count)
     tally.add_mean("train/return_mean", self._close("return", reward, done), count)
-    tally.add_mean("train/length_mean", self._close("length", real, done), count)
-    tally.add_mean("train/reward_mean", reward.sum(), real.sum())
+    tally.add_mean("train/length_mean", self._close("length", np.ones_like(reward), done), count)
+    tally.add_mean("train/reward_mean", reward.sum(), reward.size)
     tally.add_mean("train/reward_last", reward[done].sum(), count)
-    add_info(tally, "train", specs.part(rollout, collectors.INFO), real > 0)
+    add_info(tally, "train", specs.part(rollout, collectors.INFO))
     if self._discount is not None:
       returns, running = np.empty_like(reward), self._open["discounted"]
       for time in range(reward.shape[1]):
         returns[:, time] = running * self._discount + reward[:, time]
         running = returns[:, time] * ~done[:, time]
       self._open["discounted"] = running
-      tally.add_mean(_RETURNS, (returns * real).sum(), real.sum())
-      tally.add_sum(_RETURNS, (returns**2 * real).sum())
+      tally.add_mean(_RETURNS, returns.sum(), returns.size)
+      tally.add_sum(_RETURNS, np.square(returns).sum())
     return tally
 
   def save(self) -> Arrays:
@@ -119,8 +119,12 @@ class Episodes:
     return float((total - self._open[name]).sum())
 
 
-def add_info(tally: Tally, group: str, info: Mapping[str, np.ndarray], real: np.ndarray) -> None:
+def info_tag(group: str, key: str) -> str:
+  return f"{group}/info_{key.lower()}"
+
+
+def add_info(tally: Tally, group: str, info: Mapping[str, np.ndarray]) -> None:
   """Adds each `info` key's mean over the steps that reported it."""
   for key, values in info.items():
-    reported = values[real & ~np.isnan(values)]
-    tally.add_mean(f"{group}/info_{key.lower()}", reported.sum(dtype=np.float64), len(reported))
+    reported = values[~np.isnan(values)]
+    tally.add_mean(info_tag(group, key), reported.sum(dtype=np.float64), len(reported))

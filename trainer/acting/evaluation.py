@@ -123,7 +123,7 @@ class Player:
         step = copies.step(specs.under(acted, specs.ACTION))
         returns += step.reward * playing
         lengths += playing
-        episodes_lib.add_info(tally, "eval", step.info, playing)
+        episodes_lib.add_info(tally, "eval", {k: v[playing] for k, v in step.info.items()})
         if recorder:
           row = observation | acted | {f"next_{p}": v for p, v in step.next_observation.items()}
           row |= {"reward": step.reward, "terminated": step.terminated, "weight": playing}

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from absl import logging
 
 from trainer import config, errors, keys
 from trainer.acting import actors, collectors
-from trainer.acting.episodes import Episodes, Normalization
+from trainer.acting.episodes import Episodes, Normalization, info_tag
 from trainer.acting.recorder import Recorder
 from trainer.algorithm import Algorithm
 from trainer.data import specs
@@ -46,6 +47,7 @@ class Online(Source):
     self.collector: collectors.Collector | None = None
     self._feed: actors.Feed | None = None
     self._record = record
+    self._unreported = {info_tag("train", key) for key in environment.info_keys}
     self._recorder: Recorder | None = None
 
   @property
@@ -120,10 +122,14 @@ class Online(Source):
     everyone = Tally(sums["means"], sums["sums"])
     self.normalization.absorb(sums["moments"], everyone)
     tally.add(everyone)
+    self._unreported -= {tag for tag, (_, count) in everyone.means.items() if count}
     self.rounds += 1
-    self.experience += everyone.means["train/reward_mean"][1]
+    self.experience += self.num_envs * self.unroll
 
   def end_epoch(self, epoch: int) -> dict[str, float]:
+    if epoch == 1 and self._unreported and self.setup.task.is_chief:
+      missing = ", ".join(sorted(self._unreported))
+      logging.warning("No step of the first epoch reported %s. Check `info_keys`.", missing)
     return {"train/environment_steps": self.collected}
 
   def start_afresh(self) -> None:

@@ -1,6 +1,5 @@
 """The tf.data pipeline that carries out a `Plan`."""
 
-import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from trainer.data.plan import Plan
 _NEXT = "next_"
 # Decoded bytes in the batches of one compiled call, over all workers, unless one batch is larger.
 _CALL_BYTES = 16 << 20
+_PREFETCH = 2
 
 
 class Pipeline:
@@ -68,13 +68,25 @@ class Pipeline:
       "weight": tf.TensorSpec([None, *shape], tf.float32),
       "first": tf.TensorSpec([None, *shape], tf.bool),
     }
-    windows = functools.partial(self._windows, pass_number, batch, limit)
-    dataset = tf.data.Dataset.from_generator(windows, output_signature=layout)
-    dataset = dataset.flat_map(tf.autograph.experimental.do_not_convert(self._cut)).prefetch(2)
+    # A queue, because Python code inside a dataset can deadlock the interpreter as it exits.
+    queue = tf.queue.FIFOQueue(-1, [spec.dtype for spec in layout.values()], names=list(layout))
+
+    @tf.autograph.experimental.do_not_convert
+    def next_window(_: tf.Tensor) -> tf.data.Dataset:
+      window = queue.dequeue()
+      return self._cut({n: tf.ensure_shape(window[n], spec.shape) for n, spec in layout.items()})
+
     options = tf.data.Options()
     options.autotune.enabled = False  # It would grow the buffers into any free memory.
     options.experimental_optimization.apply_default_optimizations = False
-    return iter(dataset.with_options(options))
+    dataset = tf.data.Dataset.from_tensors(0).repeat().flat_map(next_window).prefetch(_PREFETCH)
+    stacks, planned = iter(dataset.with_options(options)), 0
+    for window in self._windows(pass_number, batch, limit):
+      queue.enqueue(window)
+      planned += len(window["calls"])
+      while planned > _PREFETCH + 1:  # So that the reader never waits for the queue.
+        yield next(stacks)
+        planned -= 1
 
   def _windows(
     self, first_pass: int, batch: int, limit: Callable[[int], int] | None
@@ -95,7 +107,7 @@ class Pipeline:
         sizes = window.chunks["steps"]
         yield {
           "chunks": np.stack([window.chunks["shard"], window.chunks["offset"]], axis=1),
-          "calls": np.array(calls),
+          "calls": np.array(calls, np.int32),
           "chunk": chunk,
           "row": (np.cumsum(sizes) - sizes).astype(np.int32)[chunk] + step,
           "weight": (time < length).astype(np.float32),

@@ -12,7 +12,7 @@ from trainer.data import files, rows, specs
 from trainer.data.store import Store
 from trainer.errors import InputError
 
-CHUNK_STEPS = 256
+CHUNK_STEPS = 1024
 CHUNK_BYTES = 512 << 10
 MAX_EPISODE_STEPS = 100_000_000
 

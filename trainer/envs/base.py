@@ -26,7 +26,6 @@ class Step(NamedTuple):
     reward: [E] float32.
     terminated: [E] bool, the episode reached a state that has no future.
     truncated: [E] bool, the episode was cut short. It may have terminated as well.
-    valid: [E] bool, False where a copy spent the step on resetting and ignored its action.
       Lockstep's own adapters never do, since they reset every copy themselves.
     info: [E] float32 for each chosen `info` key, NaN where the copy did not report it.
   """
@@ -35,7 +34,6 @@ class Step(NamedTuple):
   reward: np.ndarray
   terminated: np.ndarray
   truncated: np.ndarray
-  valid: np.ndarray
   info: Arrays
 
 

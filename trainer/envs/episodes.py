@@ -70,7 +70,6 @@ class Copies(base.Batched):
     """Starts the first episodes, so a subclass must call this last."""
     self._name, self._ids, self._seed = name, ids, seed
     self._rows = np.arange(len(ids))
-    self._valid = np.ones(len(ids), bool)
     self._episodes = [0] * len(ids)
     self._lengths = np.zeros(len(ids), np.int64)
     self._capacity = 64
@@ -104,7 +103,7 @@ class Copies(base.Batched):
       for index in ended:
         self._episodes[index] += 1
       self._replace(ended, self._begin(ended))
-    return base.Step(successor, reward, terminated, truncated, self._valid, info)
+    return base.Step(successor, reward, terminated, truncated, info)
 
   def save(self) -> base.Arrays:
     arrays = {}

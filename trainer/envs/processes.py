@@ -137,7 +137,7 @@ class SpreadCopies(base.Batched):
     """Opens the first share with `open_first`, and sends `open_share` to each subprocess."""
     parts = min(processes + 1, len(ids))
     shares = [lanes.share(len(ids), parts, part, part + 1) for part in range(parts)]
-    self._name, self._valid = env.name, np.ones(len(ids), bool)
+    self._name = env.name
     self._rows = [slice(share.start, share.stop) for share in shares]
     self._children: list[_Child] = []
     try:
@@ -169,7 +169,6 @@ class SpreadCopies(base.Batched):
     ends = {"reward": ours.reward, "terminated": ours.terminated, "truncated": ours.truncated}
     return base.Step(
       next_observation=_join(ours.next_observation, [board.successor for board in boards]),
-      valid=self._valid,
       info=_join(ours.info, [board.info for board in boards]),
       **_join(ends, [board.ends for board in boards]),
     )

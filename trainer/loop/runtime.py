@@ -11,6 +11,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
 from trainer.data.batch import Tensors
+from trainer.loop import allocator
 
 
 @dataclasses.dataclass
@@ -31,6 +32,9 @@ class Runtime:
   jit: bool = True
   eager: bool = False
   functions: list[Any] = dataclasses.field(default_factory=list)
+
+  def __post_init__(self) -> None:
+    allocator.keep_freed_memory()
 
   @property
   def replicas(self) -> int:

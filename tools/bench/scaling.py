@@ -1,0 +1,90 @@
+"""Whole runs: a second worker, ten times the data, and the cost of checkpoints."""
+
+import contextlib
+import functools
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import tempfile
+import time
+
+from tools import runs
+from tools.bench import Row, alternate, row, samples
+from trainer.cluster import private_redis
+
+EPISODES = 300  # 85 MB, more than one shuffle window.
+TIMED = "Run.batch_size = 4096", "Run.steps_per_epoch = 64", "Run.epochs = 4"
+
+
+def _speed(run_dir: pathlib.Path) -> float:
+  """Over the epochs after the first, which compiles."""
+  return statistics.median(row["speed/steps_per_second"] for row in runs.rows(run_dir)[2:])
+
+
+def one_core(scratch: pathlib.Path, *arguments: str) -> float:
+  run_dir = pathlib.Path(tempfile.mkdtemp(dir=scratch))
+  runs.train(run_dir, *arguments, cores=sorted(os.sched_getaffinity(0))[:1])
+  return _speed(run_dir)
+
+
+def a_core_each(scratch: pathlib.Path, *arguments: str) -> float:
+  run_dir, workers = pathlib.Path(tempfile.mkdtemp(dir=scratch)), []
+  with contextlib.ExitStack() as stack:
+    redis = stack.enter_context(contextlib.closing(private_redis.PrivateRedis(scratch / "redis.log")))
+    ports = [private_redis.reserve_port() for _ in range(2)]
+    cluster = {"worker": [f"{private_redis.LOOPBACK}:{port}" for port, _ in ports]}
+    for index, core in enumerate(sorted(os.sched_getaffinity(0))[:2]):
+      stack.enter_context(ports[index][1])
+      task = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+      command = ["taskset", "-c", str(core), *runs.command(run_dir, *arguments)]
+      variables = os.environ | {"TF_CONFIG": task, "REDIS_URL": redis.url}
+      workers.append(subprocess.Popen(command, env=variables, stderr=subprocess.DEVNULL))
+    if any([worker.wait() for worker in workers]):
+      raise RuntimeError((run_dir / "logs" / "worker-0.log").read_text())
+  return _speed(run_dir)
+
+
+def workers_row(scratch: pathlib.Path, data: str, repeats: int) -> Row:
+  """Each side takes the setting that was fastest for it in one trial."""
+  settings = [
+    (*samples.BINDINGS, data, *TIMED, f"Run.jit = {jit}", f"Run.micro_batches = {parts}")
+    for jit in (True, False)
+    for parts in (1, 4)
+  ]
+  measures = []
+  for measure in (a_core_each, one_core):
+    trials = {setting: measure(scratch, *setting) for setting in settings}
+    print(measure.__name__, {", ".join(s[-2:]): round(speed) for s, speed in trials.items()})
+    measures.append(functools.partial(measure, scratch, *max(trials, key=trials.__getitem__)))
+  rates = alternate(repeats, *measures)
+  return row("two workers on a core each / the fastest on one core", *rates, 1.6, "steps/s")
+
+
+def peak_megabytes(run_dir: pathlib.Path, data: str) -> float:
+  arguments = *samples.BINDINGS, data, "Run.batch_size = 1024", "Run.epochs = 1"
+  process = subprocess.Popen(runs.command(run_dir, *arguments), stderr=subprocess.DEVNULL)
+  _, status, usage = os.wait4(process.pid, 0)
+  if status:
+    raise RuntimeError((run_dir / "logs" / "worker-0.log").read_text())
+  return usage.ru_maxrss / 1024
+
+
+def checkpoint_row(run_dir: pathlib.Path) -> Row:
+  start = time.perf_counter()
+  runs.train(run_dir, "gin/imitation.gin")
+  seconds = time.perf_counter() - start
+  saving = sum(found.get("time/checkpoint", 0) for found in runs.rows(run_dir))
+  name = "the default run without its checkpoints / with them"
+  return row(name, [seconds - saving], [seconds], 0.97, "s")
+
+
+def rows(scratch: pathlib.Path, repeats: int) -> list[Row]:
+  small, large = (samples.write(scratch / f"x{n}", n * EPISODES) for n in (1, 10))
+  peaks = [peak_megabytes(scratch / "small", small)], [peak_megabytes(scratch / "large", large)]
+  return [
+    workers_row(scratch, small, repeats),
+    row("peak memory / that with ten times the data", *peaks, round(1 / 1.2, 3), "MB"),
+    checkpoint_row(scratch / "default"),
+  ]
