@@ -15,7 +15,9 @@ TIMINGS = ("time/", "speed/", "memory/")
 def command(run_dir: pathlib.Path, *arguments: str) -> list[str]:
   """Each argument is a flag, a path ending in .gin, or else a binding."""
   flags = [
-    text if text.startswith("--") else f"--gin_{'file' if text.endswith('.gin') else 'param'}={text}"
+    text
+    if text.startswith("--")
+    else f"--gin_{'file' if text.endswith('.gin') else 'param'}={text}"
     for text in arguments
   ]
   return [sys.executable, "-m", "trainer.main", f"--run_dir={run_dir}", *flags]

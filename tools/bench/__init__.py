@@ -10,7 +10,9 @@ from typing import Any
 Row = dict[str, Any]
 
 
-def row(name: str, ours: Sequence[float], peer: Sequence[float], target: float | None, unit: str) -> Row:
+def row(
+  name: str, ours: Sequence[float], peer: Sequence[float], target: float | None, unit: str
+) -> Row:
   """Medians of alternating measurements, of which higher is better."""
   middle = statistics.median(ours), statistics.median(peer)
   figures = {"ours": middle[0], "peer": middle[1], "ratio": middle[0] / middle[1], "target": target}

@@ -60,7 +60,9 @@ def read(path: pathlib.Path, batch_size: int) -> Iterator[int]:
 def tf_agents_batches(path: pathlib.Path) -> tf.data.Dataset:
   """Writes the same steps as TF-Agents would, and reads them with its reader."""
   number, code = tf.TensorSpec([], tf.float32), tf.TensorSpec([], tf.int32)
-  spec = trajectory.Trajectory(code, tf.TensorSpec([60]), tf.TensorSpec([9]), (), code, number, number)
+  spec = trajectory.Trajectory(
+    code, tf.TensorSpec([60]), tf.TensorSpec([9]), (), code, number, number
+  )
   example_encoding_dataset.encode_spec_to_file(f"{path}.spec", spec)
   example = tf.train.Example()
   features = example.features.feature

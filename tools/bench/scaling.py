@@ -32,7 +32,9 @@ def one_core(scratch: pathlib.Path, *arguments: str) -> float:
 def a_core_each(scratch: pathlib.Path, *arguments: str) -> float:
   run_dir, workers = pathlib.Path(tempfile.mkdtemp(dir=scratch)), []
   with contextlib.ExitStack() as stack:
-    redis = stack.enter_context(contextlib.closing(private_redis.PrivateRedis(scratch / "redis.log")))
+    redis = stack.enter_context(
+      contextlib.closing(private_redis.PrivateRedis(scratch / "redis.log"))
+    )
     ports = [private_redis.reserve_port() for _ in range(2)]
     cluster = {"worker": [f"{private_redis.LOOPBACK}:{port}" for port, _ in ports]}
     for index, core in enumerate(sorted(os.sched_getaffinity(0))[:2]):

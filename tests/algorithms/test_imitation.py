@@ -1,0 +1,132 @@
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import trainer
+from tests import harness
+from tools import runs
+from trainer import assemble
+from trainer.data import catalog
+from trainer.loop.checkpoint import Checkpoint
+from trainer.loop.settings import Run
+
+SERVE = """
+import json, sys
+import numpy as np, tensorflow as tf
+model, arrays = tf.saved_model.load(sys.argv[1]), dict(np.load(sys.argv[2]))
+assert "trainer" not in sys.modules and "tensorflow_probability" not in sys.modules
+greedy = model.signatures["serving_default"](**arrays)
+one = model.signatures["serving_default"](**{name: value[:1] for name, value in arrays.items()})
+samples = [model.signatures["sample"](seed=[0, seed], **arrays) for seed in (1, 1, 2)]
+print(json.dumps([{n: v.numpy().tolist() for n, v in x.items()} for x in [greedy, one, *samples]]))
+"""
+
+
+def png(shade):
+  Image.new("RGB", (12, 10), (shade,) * 3).save(buffer := io.BytesIO(), "PNG")
+  return buffer.getvalue()
+
+
+def test_nested_data_with_pictures_text_and_mixed_actions_trains_and_exports(tmp_path):
+  random = np.random.default_rng(0)
+  fields = {"action/arm/push": trainer.Field((1,), low=(10.0,), high=(30.0,))}
+  with trainer.RolloutWriter(tmp_path / "data", fields) as writer:
+    for _ in range(20):
+      bright, position = random.integers(2, size=20), random.uniform(-100, 100, [20, 1])
+      observation = {
+        "Left camera": {"rgb": [png(255 * int(b)) for b in bright]},
+        "position": position,
+        "action_mask": {"grip": np.tile([True, True, False], [20, 1])},
+        "instruction": ["pick it up"] * 20,
+      }
+      action = {"grip": bright, "arm": {"push": np.clip(20 + position / 8, 10, 30)}}
+      writer.add_episode(observation, action)
+  more = "Run.epochs = 15", "Optimizer.learning_rate = 0.01", "Inputs.picture_size = (8, 8)"
+  more += ("Imitation.augmentations = [@random_shift, @random_intensity]",)
+  result = harness.train(
+    tmp_path / "run", *harness.IMITATION, harness.paths(tmp_path / "data"), *more
+  )
+  best = result["best_metrics"]
+  assert best["validation/accuracy"] == 1 and best["validation/action_error"] < 2
+  assert best["validation/illegal_share"] == 0
+
+  raw = {
+    "Left camera/rgb": np.full([3, 10, 12, 3], np.reshape([0, 255, 0], [3, 1, 1, 1]), np.uint8),
+    "position": np.array([[-40.0], [0], [40]]),
+    "action_mask/grip": np.array([[1, 1, 0], [1, 1, 0], [0, 0, 1]], bool),
+  }
+  names = json.loads((tmp_path / "run/export/lockstep.json").read_text())["names"]
+  np.savez(tmp_path / "in.npz", **{names[f"observation/{path}"]: v for path, v in raw.items()})
+  command = [sys.executable, "-c", SERVE, tmp_path / "run/export", tmp_path / "in.npz"]
+  greedy, one, *samples = json.loads(subprocess.check_output(command, cwd=tmp_path))
+  agent = assemble.trained(Run(), Checkpoint.find(tmp_path / "run"))
+  expected, *_ = agent.act(raw, np.zeros([3, 0], np.float32), None)
+  assert greedy["grip"] == expected["grip"].numpy().tolist() == [0, 1, 2]
+  np.testing.assert_allclose(greedy["arm_push"], expected["arm/push"], rtol=1e-5)
+  np.testing.assert_allclose(greedy["arm_push"], [[15], [20], [25]], atol=2)
+  np.testing.assert_allclose(one["arm_push"], greedy["arm_push"][:1], rtol=1e-5)
+  assert samples[0] == samples[1] != samples[2]
+
+
+@pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
+def test_mixed_precision_learns_with_float32_weights(tmp_path, precision):
+  data = harness.paths(harness.write_linear(tmp_path / "data", 20))
+  more = f"Run.precision = '{precision}'", "Run.epochs = 6", "Optimizer.learning_rate = 0.02"
+  row = harness.train(tmp_path / "run", *harness.IMITATION, data, *more)["metrics"]
+  assert (
+    row["validation/action_error"]
+    < 0.05 * runs.rows(tmp_path / "run")[0]["validation/action_error"]
+  )
+  assert harness.weights(tmp_path / "run")["policy/network/torso/dense/0/kernel"].dtype == "float32"
+  assert ("optim/loss_scale" in row) == (precision == "mixed_float16")
+
+
+def test_memory_clones_what_a_single_step_cannot_show(tmp_path):
+  with trainer.RolloutWriter(tmp_path / "data") as writer:
+    for cue in np.random.default_rng(0).integers(2, size=200):
+      writer.add_episode(np.array([[2.0 * cue - 1], [0], [0]]), [cue] * 3)
+  more = "Policy.memory = 8", "Imitation.sequence_length = 4", "Optimizer.learning_rate = 0.03"
+  row = harness.train(
+    tmp_path / "run", *harness.IMITATION, harness.paths(tmp_path / "data"), *more, "Run.epochs = 5"
+  )["metrics"]
+  assert (row["validation/accuracy"], row["validation/count"]) == (1, 30)
+  assert row["validation/perplexity"] == pytest.approx(np.exp(row["validation/cross_entropy"]))
+
+
+def test_bridge_trains_from_its_cameras(tmp_path, shared_data, monkeypatch):
+  monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+  choice = (
+    harness.paths(shared_data / "rlds/bridge_dataset"),
+    "Records.observation = ['image_0', 'image_1']",
+  )
+  harness.train(tmp_path / "run", "gin/imitation.gin", *choice)
+  _, first, *_, last = runs.rows(tmp_path / "run")
+  assert (last["train/count"], last["validation/count"]) == (230, 20)
+  assert last["train/action_error"] < 0.5 * first["train/action_error"]
+
+
+@pytest.mark.parametrize("folds", [[0], pytest.param([0, 1, 2, 3], marks=pytest.mark.slow)])
+def test_kitchen_generalises_to_an_episode_that_it_has_not_seen(tmp_path, shared_data, folds):
+  source = str(shared_data / "rlds/tf_agents_kitchen")
+  (dataset,) = catalog.resolve(source, options=catalog.ImportOptions(), cache_dir=str(tmp_path))
+  episodes, ratios = list(dataset.read_episodes()), []
+  for number, episode in enumerate(episodes):
+    with trainer.RolloutWriter(tmp_path / f"episode{number}", dataset.fields) as writer:
+      writer.add_episode(episode["observation"], episode["action"])
+  for fold in folds:
+    rest = [number for number in range(4) if number != fold]
+    split = harness.paths(*(tmp_path / f"episode{number}" for number in rest))
+    held_out = harness.paths(tmp_path / f"episode{fold}", setting="validation_paths")
+    # The last epoch, not the best: choosing by the held-out episode would flatter the result.
+    row = harness.train(tmp_path / f"run{fold}", "gin/imitation.gin", split, held_out)["metrics"]
+    mean = np.concatenate([episodes[number]["action"] for number in rest]).mean(axis=0)
+    ratios.append(
+      row["validation/action_error"] / np.square(episodes[fold]["action"] - mean).mean()
+    )
+  print("error relative to predicting the mean:", np.round(ratios, 3), np.mean(ratios))
+  assert np.mean(ratios) <= (0.25 if len(folds) == 4 else 0.41)  # Ridge regression gets 0.41.

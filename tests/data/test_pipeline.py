@@ -1,0 +1,99 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import trainer
+from trainer.data.lanes import Lanes
+from trainer.data.pipeline import Pipeline
+from trainer.data.plan import Chunks, Plan
+
+READS = "observation", "action", "reward", "terminated", "truncated", "next_observation"
+
+
+def numbered(path, lengths, first=0, final=True):
+  """Step n has observation n, action n + 0.25 and reward n + 0.5. Final observations are -1."""
+  with trainer.RolloutWriter(path) as writer:
+    for length in lengths:
+      steps = np.arange(first, first := first + length, dtype=np.float32)
+      observation = np.append(steps, np.float32(-1)) if final else steps
+      writer.add_episode(observation, steps + 0.25, steps + 0.5, terminated=length % 2)
+  return trainer.Dataset.open(path)
+
+
+def one_pass(datasets, lanes, batch_size, length=1, start=0, pass_number=0, window=1500, seed=1):
+  plan = Plan(Chunks.of(datasets), lanes, batch_size, length, window, seed)
+  stacks = Pipeline(plan, datasets[0].fields, READS, batch_size, 3).stacks(pass_number, start)
+  batches = (
+    {path: value[k].numpy() for path, value in stack.items()}
+    for count, stack in stacks
+    for k in range(int(count))
+  )
+  found = list(itertools.islice(batches, plan.batches - start))
+  return {path: np.stack([batch[path] for batch in found]) for path in found[0]}
+
+
+@pytest.fixture
+def uneven(tmp_path):
+  """Files of 10 and 3 episodes: 85 + 26 steps."""
+  return [numbered(tmp_path / "a", range(4, 14)), numbered(tmp_path / "b", [1, 20, 5], first=85)]
+
+
+@pytest.mark.parametrize("workers, batch_size", [(2, 7), (3, 16), (3, 2)])
+def test_workers_take_equal_steps_and_together_make_the_same_batches(uneven, workers, batch_size):
+  whole = one_pass(uneven, Lanes(8), batch_size)
+  parts = [one_pass(uneven, Lanes(8, rank, workers), batch_size) for rank in range(workers)]
+  assert {len(part["weight"]) for part in parts} == {-(-111 // batch_size)}
+  for step, (observation, weight) in enumerate(
+    zip(whole["observation"], whole["weight"], strict=True)
+  ):
+    shares = [part["observation"][step][part["weight"][step] > 0] for part in parts]
+    np.testing.assert_array_equal(np.concatenate(shares), observation[weight > 0])
+  assert sorted(whole["observation"][whole["weight"] > 0]) == list(range(111))
+
+
+def test_one_record_is_split_among_workers(tmp_path):
+  datasets = [numbered(tmp_path / "a", [50])]
+  parts = [one_pass(datasets, Lanes(8, rank, 3), 8) for rank in range(3)]
+  seen = [part["observation"][part["weight"] > 0] for part in parts]
+  assert all(map(len, seen)) and sorted(np.concatenate(seen)) == list(range(50))
+
+
+def test_each_action_stays_with_its_observation_reward_and_successor(uneven):
+  found = one_pass(uneven, Lanes(8), 16)
+  found = {path: value[found["weight"] > 0] for path, value in found.items()}
+  step, done = found["observation"], found["terminated"] | found["truncated"]
+  np.testing.assert_array_equal(found["action"], step + 0.25)
+  np.testing.assert_array_equal(found["reward"], step + 0.5)
+  np.testing.assert_array_equal(found["next_observation"], np.where(done, -1, step + 1))
+  assert (done.sum(), found["terminated"].sum(), found["first"].sum()) == (13, 7, 13)
+
+
+def test_a_cut_with_no_final_observation_has_no_weight_for_bootstrapping(tmp_path):
+  found = one_pass([numbered(tmp_path / "a", [3, 4], final=False)], Lanes(8), 8)
+  # The first episode terminates, so it needs no successor; the second does not.
+  assert sorted(found["observation"][found["weight"] > 0]) == [0, 1, 2, 3, 4, 5]
+
+
+def test_passes_differ_and_resume_anywhere(uneven):
+  first, second = (one_pass(uneven, Lanes(8), 8, pass_number=n)["observation"] for n in (0, 1))
+  assert (first != second).mean() > 0.8
+  resumed = one_pass(uneven, Lanes(8), 8, pass_number=1, start=5)
+  np.testing.assert_array_equal(resumed["observation"], second[5:])
+
+
+def test_sequences_stay_within_episodes_and_cover_them(uneven):
+  found = one_pass(uneven, Lanes(8), 8, length=4)
+  real = found["weight"] > 0
+  assert sorted(found["observation"][real]) == list(range(111))
+  assert (np.diff(found["observation"])[real[..., 1:]] == 1).all()
+  assert not found["first"][..., 1:][real[..., 1:]].any()
+
+
+def test_a_window_does_not_grow_with_the_data():
+  def chunks_read(count):
+    index = np.zeros(count, trainer.data.format.INDEX_DTYPE)
+    index["steps"], index["length"] = 100, 1000
+    return len(Plan(Chunks(["x"], index), Lanes(8), 64, 1, 200_000, 0).window(0, 1).chunks)
+
+  assert 200 <= chunks_read(2_000) <= 216 and 200 <= chunks_read(200_000) <= 216

@@ -1,0 +1,173 @@
+import math
+
+import gin
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import trainer
+from trainer.data import specs
+from trainer.data.specs import Field, Spec
+from trainer.loop import variables
+from trainer.networks import augment, distributions, inputs
+
+both_ways = pytest.mark.parametrize("jit", [False, True])
+KEY = tf.constant([1, 2])
+
+
+@both_ways
+def test_masked_choices_stay_finite_and_legal(jit):
+  legal = tf.constant([[1, 0, 1], [0, 1, 0], [0, 0, 0]]) > 0
+
+  @tf.function(jit_compile=jit, autograph=False)
+  def compute(logits):
+    with tf.GradientTape() as tape:
+      tape.watch(logits)
+      choice = distributions.Categorical(logits, legal, 0)
+      entropy, log_prob = choice.entropy(), choice.log_prob(tf.constant([2, 1, 0]))
+      total = entropy + log_prob
+    many = distributions.Categorical(tf.tile(logits[None], [4000, 1, 1]), legal, 0)
+    return entropy, log_prob, tape.gradient(total, logits), many.sample(KEY), choice.mode()
+
+  entropy, log_prob, gradient, samples, mode = compute(tf.math.log([[1.0, 100.0, 3.0]] * 3))
+  # The legal odds are 1 : 3 in the first row, and certain in the second.
+  np.testing.assert_allclose(entropy[:2], [-0.25 * math.log(0.25) - 0.75 * math.log(0.75), 0], 1e-5)
+  np.testing.assert_allclose(log_prob[:2], [math.log(0.75), 0], 1e-5)
+  assert np.isfinite([entropy, log_prob]).all() and np.isfinite(gradient).all()
+  assert set(samples.numpy()[:, 0]) == {0, 2} and set(samples.numpy()[:, 1]) == {1}
+  assert np.mean(samples[:, 0] == 2) == pytest.approx(0.75, abs=0.03)
+  assert mode.numpy()[:2].tolist() == [2, 1]
+
+
+def squashed(mean, std=1.0):
+  return distributions.SquashedGaussian(mean, tf.constant(std), 1, tf.zeros([]), tf.constant(2.0))
+
+
+@both_ways
+def test_a_squashed_gaussian_is_finite_at_its_bounds_and_far_from_them(jit):
+  @tf.function(jit_compile=jit, autograph=False)
+  def compute(mean, action):
+    with tf.GradientTape() as tape:
+      tape.watch(mean)
+      log_prob, entropy = squashed(mean).log_prob(action), squashed(mean).entropy()
+      total = log_prob + entropy
+    return log_prob, entropy, tape.gradient(total, mean)
+
+  results = compute(
+    tf.constant([[0.0], [0.0], [20.0], [20.0]]), tf.constant([[0.0], [2], [-2], [2]])
+  )
+  assert all(np.isfinite(result).all() for result in results)
+  # At the centre tanh has slope 1, and doubling the range halves the density.
+  assert results[0][0].numpy() == pytest.approx(-0.5 * math.log(2 * math.pi) - math.log(2))
+
+
+def test_a_squashed_gaussian_integrates_to_one_and_to_its_entropy():
+  actions = np.linspace(-1.997, 1.997, 20001, dtype=np.float32)
+  log_density = squashed(tf.constant([0.3]), 0.7).log_prob(actions[:, None]).numpy()
+  assert np.trapezoid(np.exp(log_density), actions) == pytest.approx(1, abs=1e-3)
+  entropy = np.trapezoid(-np.exp(log_density) * log_density, actions)
+  assert squashed(tf.constant([0.3]), 0.7).entropy().numpy() == pytest.approx(entropy, abs=2e-3)
+
+
+def test_heads_follow_the_spec():
+  fields = {
+    "observation": Field((2,)),
+    "action/free": Field((2,)),
+    "action/bounded": Field((1,), low=(0.0,), high=(4.0,)),
+    "action/pick": Field((2,), "int64", classes=(2, 3)),
+  }
+  moments = specs.Statistics(9, np.array([10.0, 20]), np.array([4.0, 9]), np.zeros(2), np.zeros(2))
+  actions = trainer.Policy(Spec(fields, {"action/free": moments}))(tf.zeros([1, 1, 2])).actions
+  kinds = {path: type(part).__name__ for path, part in actions.parts.items()}
+  assert kinds == {
+    "action/free": "Gaussian",
+    "action/bounded": "SquashedGaussian",
+    "action/pick": "Categorical",
+  }
+  action = actions.mode()
+  assert action["free"].numpy().tolist() == [[[10, 20]]] and action["bounded"].numpy() == 2
+  # Three standard normals at their means, scaled by 2, 3 and 2, and uniform choices of 2 and 3.
+  expected = -1.5 * math.log(2 * math.pi) - math.log(2 * 3 * 2) - math.log(2 * 3)
+  assert actions.log_prob(action).numpy() == pytest.approx(expected, rel=1e-5)
+
+
+def test_inputs_are_standardised_one_hot_and_resized():
+  fields = {
+    "observation/x": Field((2,), "float64"),
+    "observation/kind": Field((), "int32", classes=(3,)),
+    "observation/frames": Field((2, 12, 8, 1), "uint8"),
+    "observation/note": Field((), "string", "text"),
+    "observation/action_mask": Field((3,), "bool"),
+  }
+  moments = specs.Statistics(9, np.array([1.0, 5]), np.array([4.0, 0]), np.zeros(2), np.zeros(2))
+  frames = np.random.default_rng(0).integers(256, size=[1, 2, 12, 8, 1], dtype=np.uint8)
+  observation = {"x": np.array([[5.0, 6]]), "kind": tf.constant([2]), "frames": tf.constant(frames)}
+  prepare = trainer.Inputs(Spec(fields, {"observation/x": moments}), picture_size=(5, 16))
+  prepared = prepare(specs.flatten(observation, "observation"))
+  assert prepared.keys() == {"x", "kind", "frames"}
+  assert prepared["x"].numpy().tolist() == [[2, 10]] and prepared["kind"].numpy().tolist() == [
+    [0, 0, 1]
+  ]
+  oracle = tf.image.resize(frames[..., 0].transpose(0, 2, 3, 1), (5, 16), antialias=True)
+  np.testing.assert_allclose(prepared["frames"], oracle / 255 - 0.5, atol=1e-5)
+
+
+def test_running_moments_equal_those_of_all_the_data():
+  data, moments = np.random.default_rng(0).normal(3, 2, [50, 2]), inputs.Moments((2,), None)
+  for part in (data[:7], data[7:]):
+    moments.absorb(len(part), part.sum(0), np.square(part).sum(0))
+  np.testing.assert_allclose([moments.mean, moments.variance], [data.mean(0), data.var(0)], 1e-5)
+
+
+@both_ways
+def test_augmentation_belongs_to_the_example_and_only_to_training(jit):
+  spec = Spec({"observation": Field((9, 9, 1), "uint8")})
+  dot = np.zeros([16, 2, 9, 9, 1], np.uint8)
+  dot[:, :, 4, 4] = 100
+
+  def change(rows, training=True):
+    def compute(pictures):
+      context = trainer.Context(training, KEY, tf.constant(rows), 16, {})
+      return augment.augment(
+        pictures, spec, [augment.random_shift, augment.random_intensity], context
+      )
+
+    return tf.function(compute, jit_compile=jit, autograph=False)(dot[rows]).numpy()
+
+  whole = change(np.arange(16))
+  np.testing.assert_array_equal(change(np.arange(8, 16)), whole[8:])
+  np.testing.assert_array_equal(whole[:, 0], whole[:, 1])
+  np.testing.assert_array_equal(change(np.arange(16), training=False), dot)
+  flat = whole[:, 0].reshape(16, -1)
+  assert len(set(flat.argmax(1))) > 8 and len(set(flat.sum(1))) > 8
+  assert (abs(flat.sum(1) - 100) <= 10.001).all()
+
+
+SMALL = Spec({"observation": Field((2,)), "action": Field((), "int32", classes=(2,))})
+
+
+def test_memory_is_the_same_unrolled_or_stepped_and_clears_at_episode_starts():
+  policy = trainer.Policy(SMALL, value=True, memory=3)
+  observation = tf.random.stateless_normal([1, 4, 2], KEY)
+  output = policy(observation, first=tf.constant([[True, False, True, False]]))
+  state = tf.zeros([1, 3])
+  for time in (2, 3):
+    _, state, _ = policy.act(observation[:, time], state, None)
+    np.testing.assert_allclose(state, output.states[:, time], atol=1e-6)
+  successors = policy.value_after(tf.roll(observation, -1, axis=1), output.states)
+  np.testing.assert_allclose(successors[0, 0::2], output.value[0, 1::2], atol=1e-5)
+
+
+@pytest.mark.parametrize("stop", [False, True])
+def test_the_value_gradient_can_be_kept_out_of_a_shared_network(stop):
+  policy = trainer.Policy(SMALL, value=True, share_network=True, stop_value_gradient=stop)
+  with tf.GradientTape() as tape:
+    value = policy(tf.ones([1, 1, 2])).value
+  assert (tape.gradient(value, policy.network.weights[0].value) is None) == stop
+
+
+def test_a_users_own_configurable_keras_model():
+  gin.parse_config("import tests.plugins\nPolicy.network = @OwnModel\nOwnModel.width = 7")
+  policy = trainer.Policy(SMALL)
+  shapes = {path: tuple(v.shape) for path, v in variables.named(policy).items()}
+  assert shapes["network/body/1/kernel"] == (2, 7) and len(variables.seeds(policy)) == 1

@@ -1,0 +1,31 @@
+import random
+
+import pytest
+
+from tools import chaos
+
+IMITATION = "gin/imitation.gin", "MLP.hidden = (32, 32)", "Run.batch_size = 128", "Run.epochs = 60"
+NOISY = *IMITATION, "MLP.dropout = 0.1", "MLP.normalization = 'batch'", "Run.updates_per_call = 8"
+IN_GRAPH = "gin/ppo_cartpole.gin", "Run.epochs = 20", "OnPolicy.rounds_per_epoch = 4"
+GYMNASIUM = "gin/ppo_gym.gin", "Run.epochs = 14", "OnPolicy.rounds_per_epoch = 3"
+OFTEN = "Checkpoints.seconds = 0.2"
+
+
+def test_a_few_faults_change_nothing(tmp_path):
+  faults = [("kill chief", "save"), ("kill worker", "update"), ("pre-empt", "validation")]
+  report = chaos.check(tmp_path, [*NOISY, OFTEN, "Run.epochs = 40"], workers=2, faults=faults)
+  assert report.faults.total() == 3 and len(report.named) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+  "seed, arguments, workers, count",
+  [(1, NOISY, 2, 16), (2, IMITATION, 3, 10), (3, IN_GRAPH, 2, 16), (4, GYMNASIUM, 3, 10)],
+  ids=["dropout-2", "imitation-3", "ppo-2", "ppo-gym-3"],
+)
+def test_many_faults_change_nothing(tmp_path, seed, arguments, workers, count):
+  faults = list(chaos.draw(count, random.Random(seed)))
+  report = chaos.check(tmp_path, [*arguments, OFTEN], workers, faults, seed)
+  print(chaos.summary(report))
+  assert report.faults.total() == count

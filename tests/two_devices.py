@@ -1,0 +1,17 @@
+"""`trainer.main`, with the CPU of each worker split into two devices."""
+
+import functools
+
+from trainer import main
+
+
+def run(configuration, run_dir, task):
+  from trainer import job
+
+  task.strategy = functools.partial(task.strategy, devices=2)
+  return job.run(configuration, run_dir, task)
+
+
+if __name__ == "__main__":
+  main._JOB = "tests.two_devices:run"
+  main.main()
