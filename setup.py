@@ -39,7 +39,7 @@ setuptools.setup(
     "arrow": ["pyarrow>=16"],
     "hdf5": ["h5py>=3.11"],
     "mujoco": ["mujoco>=3.2", "imageio>=2.34"],
-    "test": ["jsonschema", "pytest", "pytest-timeout", "pytest-xdist", "pyyaml"],
+    "test": ["kubernetes-validate", "pytest", "pytest-timeout", "pytest-xdist", "pyyaml"],
     # Draws Gymnasium's classic-control tasks. On Python 3.11, tf-agents brings pygame already.
     "video": ["pygame-ce>=2.4; python_version >= '3.12'"],
   },

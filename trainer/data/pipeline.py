@@ -44,7 +44,7 @@ class Pipeline:
     step_bytes = 1
     for name, path in self._outputs.items():
       field = usable[path]
-      self.signature[name] = tf.TensorSpec([*leading, *field.shape], field.dtype)
+      self.signature[name] = tf.TensorSpec([*leading, *field.shape], field.for_training.dtype)
       step_bytes += field.size * np.dtype(field.dtype).itemsize
     fitting = _CALL_BYTES // (step_bytes * plan.length * batch_size)
     self.depth = max(1, min(depth, fitting, plan.window_batches))
@@ -162,7 +162,7 @@ class Pipeline:
       table[path] = table[path].flat_values
       if field.encoding == "raw":
         numbers = tf.io.decode_raw(tf.strings.reduce_join(table[path]), field.dtype)
-        table[path] = tf.reshape(numbers, [-1, *field.shape])
+        table[path] = tf.reshape(tf.cast(numbers, field.for_training.dtype), [-1, *field.shape])
     return table
 
 

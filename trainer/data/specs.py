@@ -48,6 +48,11 @@ class Field:
     """Whether this holds pixels, encoded or not, perhaps as a stack of frames."""
     return self.dtype == "uint8" and len(self.shape) >= 3
 
+  @property
+  def for_training(self) -> "Field":
+    """The field as an algorithm gets it: in float32, if it is stored as any kind of float."""
+    return dataclasses.replace(self, dtype="float32") if self.dtype.startswith("float") else self
+
   def to_json(self) -> dict[str, Any]:
     return {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
 

@@ -144,13 +144,13 @@ def _tf_agents(algorithm: Algorithm, spec: specs.Spec, path: pathlib.Path) -> di
     def _variables(self) -> list[tf.Variable]:
       return _tracked(algorithm)
 
-    def _action(self, step: Any, memory: Any, seed: Any) -> Any:
-      state = memory if algorithm.state_size else tf.zeros([tf.shape(step.reward)[0], 0])
-      observation = specs.flatten(step.observation, specs.OBSERVATION)
+    def _action(self, time_step: Any, policy_state: Any, seed: Any) -> Any:
+      blank = tf.zeros([tf.shape(time_step.reward)[0], 0])
+      observation = specs.flatten(time_step.observation, specs.OBSERVATION)
+      state = policy_state if algorithm.state_size else blank
       action, state, _ = act_in_bounds(algorithm, spec, observation, state, None)
-      return policy_step.PolicyStep(
-        specs.nest(action, specs.ACTION), state if algorithm.state_size else ()
-      )
+      state = state if algorithm.state_size else ()
+      return policy_step.PolicyStep(specs.nest(action, specs.ACTION), state)
 
   policy = Greedy(
     time_step.time_step_spec(described(spec.observation, specs.OBSERVATION)),

@@ -105,7 +105,7 @@ class Records(Source):
     def pipeline(chunks: Chunks, seed: int | None) -> Pipeline:
       plan = Plan(chunks, self._setup.lanes, self._batch_size, length, self._window_bytes, seed)
       depth = run.updates_per_call
-      return Pipeline(plan, self.spec.fields, algorithm.reads, self._batch_size, depth)
+      return Pipeline(plan, self._datasets[0].fields, algorithm.reads, self._batch_size, depth)
 
     self._pipeline = pipeline(self._training, keys.digest(run.seed, "shuffle"))
     plan = self._pipeline.plan
@@ -203,7 +203,7 @@ def _identity(datasets: list[Dataset], chunks: Chunks | None) -> str:
 
 def _spec(training: list[Dataset], held_out: list[Dataset]) -> specs.Spec:
   """Integer actions that declare neither classes nor bounds are choices up to the largest seen."""
-  first, fields = training[0], dict(training[0].fields)
+  first, fields = training[0], {p: f.for_training for p, f in training[0].fields.items()}
   for dataset in held_out:
     theirs, ours = (
       {p: (f.shape, f.dtype, f.encoding) for p, f in d.fields.items()} for d in (dataset, first)

@@ -1,0 +1,46 @@
+PYTHON ?= python3.11
+WORKERS ?= 1
+GIN ?= gin/imitation.gin
+BIN := .venv/bin
+LINT := .venv-lint/bin
+export PATH := $(PATH):$(CURDIR)/build/redis/bin
+
+.PHONY: train test verify bench lint lock redis
+
+# Further flags go in ARGS, as in: make train WORKERS=2 ARGS=--run_dir=runs/first
+train: .venv/.ready $(if $(filter-out 1,$(WORKERS)),redis)
+	$(BIN)/python -m trainer.main --gin_file=$(GIN) --workers=$(WORKERS) $(ARGS)
+
+test: .venv/.ready redis
+	$(BIN)/python -m pytest $(ARGS)
+
+verify: .venv/.ready redis
+	$(BIN)/python -m pytest -m slow --capture=no $(ARGS)
+
+bench: .venv/.ready redis
+	$(BIN)/python -m tools.bench $(ARGS)
+
+lint: .venv/.ready .venv-lint/.ready
+	$(LINT)/ruff check
+	$(LINT)/ruff format --check
+	$(LINT)/mypy --python-executable $(BIN)/python
+	PYTHONPATH=. $(LINT)/lint-imports
+
+# Rewrites requirements/ after a change to setup.py.
+lock: .venv-lint/.ready
+	$(LINT)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --all-extras \
+	  setup.py --output-file requirements/locked.txt
+
+redis:
+	@tools/install_redis.sh build/redis
+
+.venv/.ready: requirements/locked.txt setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements/locked.txt --editable .
+	touch $@
+
+# An environment of their own, because tf-agents pins a typing-extensions that mypy cannot use.
+.venv-lint/.ready: requirements/tools.txt
+	$(PYTHON) -m venv .venv-lint
+	$(LINT)/pip install --quiet --requirement requirements/tools.txt
+	touch $@
