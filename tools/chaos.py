@@ -109,10 +109,10 @@ class Launch:
     def find() -> Any:
       pids = self.pids(name)
       with contextlib.suppress(OSError, ValueError):
-        if pids.get("child") and pids["child"] not in other_than:
-          if os.getsid(pids["child"]) == self.process.pid:
-            with open(pids["vitals"], "r+b") as file:
-              return pids, Vitals.attach(file.fileno())
+        child = pids.get("child")
+        if child and child not in other_than and os.getsid(child) == self.process.pid:
+          with open(pids["vitals"], "r+b") as file:
+            return pids, Vitals.attach(file.fileno())
       return None
 
     return self.until(find)

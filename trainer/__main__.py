@@ -99,6 +99,8 @@ def main() -> NoReturn:
   except errors.LockstepError as error:
     print(f"Error: {error}", file=sys.stderr)
     sys.exit(error.exit_status)
+  except KeyboardInterrupt:
+    sys.exit("Interrupted. A dataset that was being collected holds the steps so far.")
   print(json.dumps(result, indent=2) if arguments.json else text)
   sys.exit(errors.EXIT_DONE)
 

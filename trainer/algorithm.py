@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from trainer import errors, keys
 from trainer.data.batch import Batch, Tensors
-from trainer.data.specs import Spec
 
 
 @dataclasses.dataclass

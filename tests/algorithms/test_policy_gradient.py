@@ -44,7 +44,7 @@ def test_a_time_limit_is_not_the_end_of_the_world(tmp_path, name):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_masks_and_mixed_actions_with_an_entropy_bonus(tmp_path, name):
-  """The environment raises on an illegal action, and pays the continuous one. Batches are padded."""
+  """The environment raises on an illegal action, and pays the continuous one."""
   more = "Gym.id = 'Masked-v0'", "Run.batch_size = 3", "Optimizer.learning_rate = 0.01"
   more += f"{name}.entropy_weight = 0.1", f"{name}.discount = 0.0", "Run.epochs = 3"
   more += "Evaluation.greedy = False", f"{name}.sampled_entropy_weight = 0.01"
@@ -105,7 +105,7 @@ def test_starting_from_imitation_with_a_frozen_part(tmp_path):
   before, after = harness.weights(tmp_path / "clone", "best"), harness.weights(tmp_path / "ppo")
   changed = {name.split("/")[1] for name in before if (before[name] != after[name]).any()}
   assert changed == {"head"}
-  with pytest.raises(InputError, match="Run.init_from: the network .* does not fit"):
+  with pytest.raises(InputError, match=r"Run.init_from: the network .* does not fit"):
     harness.train(tmp_path / "other", *start, "MLP.hidden = (32, 32)")
 
 

@@ -106,7 +106,7 @@ def test_a_full_disk_loses_nothing(half, whole, arguments, monkeypatch):
     ("Run.lanes = 4", "Run.lanes: None -> 4"),
     ("MLP.hidden = (8,)", r"does not fit the weights.*kernel is \(3, 8\), not \(3, 16\)"),
     ("Optimizer.name = 'sgd'", "does not fit the weights.*sgd"),
-    (harness.paths(runs.ROOT / "datasets/cartpole"), "shapes or classes in the data have changed"),
+    (harness.paths(runs.ROOT / "datasets/cartpole"), "fields of the data have changed"),
   ],
 )
 def test_changes_that_cannot_take_effect_are_refused_and_touch_nothing(

@@ -30,7 +30,7 @@ from trainer.loop.source import Setup
 from trainer.loop.stopwatch import Stopwatch
 from trainer.loop.tally import Tally
 
-BATCH, EPISODES, WINDOW_BYTES = 1024, 300, 64 << 20
+BATCH, EPISODES, WINDOW_BYTES = 1024, 300, 32 << 20
 UNIT = "steps/s"
 
 

@@ -43,7 +43,7 @@ def a_core_each(scratch: pathlib.Path, *arguments: str) -> float:
       command = ["taskset", "-c", str(core), *runs.command(run_dir, *arguments)]
       variables = os.environ | {"TF_CONFIG": task, "REDIS_URL": redis.url}
       workers.append(subprocess.Popen(command, env=variables, stderr=subprocess.DEVNULL))
-    if any([worker.wait() for worker in workers]):
+    if sum(abs(worker.wait()) for worker in workers):
       raise RuntimeError((run_dir / "logs" / "worker-0.log").read_text())
   return _speed(run_dir)
 

@@ -19,7 +19,7 @@ STATE = "extra/state"  # In a rollout: the policy's memory before each step, if 
 def step_function(
   algorithm: Algorithm, spec: specs.Spec, act: Callable[..., Any] = export.act
 ) -> Callable[[Tensors, Any], Tensors]:
-  """Graph code from `observation`, `first` and `memory` to `action`, `extra` and the new `memory`."""
+  """Graph code from `observation`, `first` and `memory` to `action`, `extra` and `memory`."""
 
   def step(inputs: Tensors, key: Any) -> Tensors:
     observation = {path: inputs[path] for path in spec.observation}

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-import os
 import time
+import uuid
 from collections.abc import Callable
 
 import gin
@@ -56,8 +56,8 @@ def serve(
   task = setup.task
   envs = lanes.share(num_envs, task.actors, task.index, task.index + 1)
   # An actor that is started again must not replay the episodes of its earlier life.
-  seed = keys.digest(setup.run.seed, task.generation, os.getpid())
-  collector = collectors.make(environment, algorithm, setup.runtime, envs, unroll, seed)
+  seed = keys.digest(setup.run.seed, uuid.uuid4().hex)
+  collector = collectors.make(environment, algorithm, setup, envs, unroll, seed)
   collect = setup.runtime.fuse(collector.collect) if collector.in_graph else collector.collect
   episodes, follower = Episodes(envs, discount), weights.Follower(task, _WEIGHTS, algorithm)
   position, capacity = 0, settings.queue_rounds * task.actors
@@ -65,7 +65,8 @@ def serve(
     while not task.stop_requested and (follower.version >= 0 or follower.wait()):
       task.report("collect")
       follower.refresh()
-      rollout = {p: np.asarray(v) for p, v in collect(keys.at(seed, position)).items()}
+      collector.check(made := collect(keys.at(seed, position)))
+      rollout = {path: np.asarray(value) for path, value in made.items()}
       position += unroll
       tally = json.dumps(vars(episodes.observe(rollout))).encode()
       rollout[_VERSION] = np.full(len(envs), follower.version)
@@ -77,7 +78,7 @@ def serve(
 
 
 class Feed:
-  """A worker's end of the queue: gathers the actors' rows into rollouts of the size that it needs."""
+  """A worker's end of the queue: gathers the actors' rows into rollouts of its own size."""
 
   def __init__(self, setup: Setup, settings: Actors, algorithm: Algorithm, rows: int):
     self._setup, self._task, self._settings = setup, setup.task, settings

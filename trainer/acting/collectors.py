@@ -1,19 +1,22 @@
 """Collectors step a worker's environments with the policy, and return [E, T, ...] rollouts."""
 
 import abc
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer import keys
+from trainer import errors, keys
 from trainer.acting import actor
 from trainer.algorithm import Algorithm
 from trainer.data import specs
 from trainer.data.batch import Tensors, widen
 from trainer.envs.base import Arrays, Environment, InGraph
+from trainer.loop import export
 from trainer.loop.runtime import Runtime
+from trainer.loop.source import Setup
 
 INFO = "info"
 
@@ -33,27 +36,27 @@ class Collector(abc.ABC):
   def collect(self, key: Any) -> Any:
     """Returns the next rollout, drawing its actions with `key` and the T - 1 keys after it."""
 
-  def save(self) -> Arrays:
-    return {}
+  def check(self, rollout: Mapping[str, Any]) -> None:  # noqa: B027
+    """Blames the environment for whatever in a rollout could not be checked as it was made."""
 
-  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:  # noqa: B027
-    """Undoes `save`, given the arrays of all workers, however many there were."""
+  @abc.abstractmethod
+  def save(self) -> Arrays:
+    """Returns the state of the environments and of the policy's memory."""
+
+  @abc.abstractmethod
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Undoes `save`, given all workers' arrays. Returns [E] flags: whose episode is a new one."""
 
   def close(self) -> None:  # noqa: B027
     """Releases the environments."""
 
 
 def make(
-  environment: Environment,
-  algorithm: Algorithm,
-  runtime: Runtime,
-  envs: range,
-  unroll: int,
-  seed: int,
+  environment: Environment, algorithm: Algorithm, setup: Setup, envs: range, unroll: int, seed: int
 ) -> Collector:
   if isinstance(environment, InGraph):
     return GraphCollector(environment, algorithm, envs, unroll, seed)
-  return HostCollector(environment, algorithm, runtime, envs, unroll, seed)
+  return HostCollector(environment, algorithm, setup, envs, unroll, seed)
 
 
 def signature(
@@ -91,14 +94,15 @@ class HostCollector(Collector):
     self,
     environment: Environment,
     algorithm: Algorithm,
-    runtime: Runtime,
+    setup: Setup,
     envs: range,
     unroll: int,
     seed: int,
   ):
     self._envs, self._unroll = envs, unroll
-    self._actor = actor.Actor(algorithm, specs.Spec(environment.fields), runtime, len(envs))
+    self._actor = actor.Actor(algorithm, specs.Spec(environment.fields), setup.runtime, len(envs))
     self._copies = environment.open(envs, seed)
+    self._progress = functools.partial(setup.task.report, "collect")  # A round may be very slow.
     self._first = np.ones(len(envs), bool)
     self._memory = np.zeros([len(envs), algorithm.state_size], np.float32)
 
@@ -106,6 +110,7 @@ class HostCollector(Collector):
     seen, acted, results, firsts = [], [], [], []
     actions = list(specs.under(self._actor.outputs, specs.ACTION))
     for time in range(self._unroll):
+      self._progress()
       seen.append(self._copies.observation)
       firsts.append(self._first)
       outputs = self._actor(
@@ -126,11 +131,12 @@ class HostCollector(Collector):
     copies = {f"environment/{name}": value for name, value in self._copies.save().items()}
     return copies | save_rows("acting", self._envs, {"first": self._first, "memory": self._memory})
 
-  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-    if (first := restore_rows("acting", "first", self._envs, arrays)) is not None:
-      self._first, self._memory = first, restore_rows("acting", "memory", self._envs, arrays)
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     if copies := specs.part(arrays, "environment"):
-      self._copies.restore(copies)
+      lost = self._copies.restore(copies, self._progress)
+      self._first = restore_rows("acting", "first", self._envs, arrays) | np.isin(self._envs, lost)
+      self._memory = restore_rows("acting", "memory", self._envs, arrays)
+    return self._first
 
   def close(self) -> None:
     self._copies.close()
@@ -152,6 +158,10 @@ class GraphCollector(Collector):
     self, environment: InGraph, algorithm: Algorithm, envs: range, unroll: int, seed: int
   ):
     self._environment, self._envs, self._unroll = environment, envs, unroll
+    # A step on the host checks the shapes, and names the environment if it raises.
+    with environment.open(range(2), seed) as trial:
+      fields = specs.under(environment.fields, specs.ACTION)
+      trial.step({path: np.zeros([2, *f.shape], f.dtype) for path, f in fields.items()})
     self._act = actor.step_function(algorithm, specs.Spec(environment.fields))
     start = environment.reset(keys.at(keys.digest(seed, "first reset"), envs.start), len(envs))
     state = specs.flatten(start, "state") | {"first": tf.ones([len(envs)], tf.bool)}
@@ -170,7 +180,7 @@ class GraphCollector(Collector):
       observation = environment.observe(state)
       acted = self._act(carried | observation, key + tf.stack([0, time]))
       memory = {"memory": acted.pop("memory")} if "memory" in acted else {}
-      action = specs.under(acted, specs.ACTION)
+      action = export.in_bounds(specs.under(acted, specs.ACTION), environment.fields)
       state, reward, terminated, truncated = environment.step(state, action)
       row = observation | acted | {f"next_{p}": v for p, v in environment.observe(state).items()}
       row |= {"reward": tf.cast(reward, tf.float32), "first": carried["first"]}
@@ -192,10 +202,18 @@ class GraphCollector(Collector):
   def save(self) -> Arrays:
     return save_rows("acting", self._envs, {name: v.numpy() for name, v in self._state.items()})
 
-  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     for name, variable in self._state.items():
       if (value := restore_rows("acting", name, self._envs, arrays)) is not None:
         variable.assign(value)
+    return self._state["first"].numpy()
+
+  def check(self, rollout: Mapping[str, Any]) -> None:
+    for path, value in rollout.items():
+      returned = value.dtype.is_floating and path.startswith(("reward", "next_"))
+      if returned and not np.isfinite(value).all():
+        name, what = self._environment.name, path.removeprefix("next_")
+        raise errors.LockstepError(f"Environment {name} failed: its {what} is not finite.")
 
 
 def _scan(

@@ -75,6 +75,11 @@ class Normalization:
     self.reward_scale = np.float32(variance**-0.5 if self.discount is not None and variance else 1)
 
 
+def scale_rewards(steps: Mapping[str, Any], scale: Any) -> dict[str, Any]:
+  """The scale goes along, so that an algorithm can convert whatever else is in units of reward."""
+  return {**steps, "reward": steps["reward"] * scale, "reward_scale": scale}
+
+
 class Episodes:
   """Follows each environment's unfinished episode from one rollout to the next."""
 
@@ -106,10 +111,11 @@ class Episodes:
   def save(self) -> Arrays:
     return collectors.save_rows("episodes", self._envs, self._open)
 
-  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+  def restore(self, arrays: Mapping[str, np.ndarray], first: np.ndarray) -> None:
+    """Environments that are at an episode's `first` step have nothing open."""
     for name in self._open:
       if (value := collectors.restore_rows("episodes", name, self._envs, arrays)) is not None:
-        self._open[name] = value
+        self._open[name] = np.where(first, 0, value)
 
   def _close(self, name: str, values: np.ndarray, done: np.ndarray) -> float:
     """The sum of `values` over the episodes that end here. The rest is carried on."""

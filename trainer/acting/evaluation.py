@@ -85,11 +85,13 @@ class Player:
     ours = self.spec.observation | self.spec.action
     for path, field in ours.items():
       theirs = self.environment.fields.get(path)
-      if theirs is None or theirs.shape != field.shape:
-        has = f"has shape {theirs.shape}" if theirs else "is not there"
+      if theirs is None or theirs.shape != field.shape or _other_classes(path, field, theirs):
+        wanted = f"{path} of shape {field.shape}" + f" and classes {field.classes}" * bool(
+          field.classes
+        )
         raise errors.InputError(
-          f"The policy needs {path} of shape {field.shape}, but in {self.environment.name} it {has}. "
-          "Set Evaluation.environment to match, or Evaluation.episodes = 0."
+          f"The policy needs {wanted}, but {self.environment.name} has {theirs or 'none'}. Set "
+          "Evaluation.environment to match, or Evaluation.episodes = 0."
         )
 
   def play(self, numbers: range, recorder: Recorder | None = None) -> Tally:
@@ -125,6 +127,8 @@ class Player:
         lengths += playing
         episodes_lib.add_info(tally, "eval", {k: v[playing] for k, v in step.info.items()})
         if recorder:
+          if settings.greedy:  # It is the chance that a sample would have had.
+            acted.pop("extra/log_prob", None)
           row = observation | acted | {f"next_{p}": v for p, v in step.next_observation.items()}
           row |= {"reward": step.reward, "terminated": step.terminated, "weight": playing}
           recorder.add({p: v[:, None] for p, v in (row | {"truncated": step.truncated}).items()})
@@ -140,6 +144,13 @@ class Player:
     tally.add_max("eval/return_min", -returns.min())
     if frames:
       self.video = _gif(frames)
+
+
+def _other_classes(path: str, ours: specs.Field, theirs: specs.Field) -> bool:
+  """A policy must know every state, but may have fewer actions: data need not show them all."""
+  if ours.classes and theirs.classes and specs.is_under(path, specs.ACTION):
+    return bool(np.greater(ours.classes, theirs.classes).any())
+  return bool(ours.classes) and ours.classes != theirs.classes
 
 
 def figures(tally: Tally) -> dict[str, float]:

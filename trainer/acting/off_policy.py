@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from trainer import config, errors, keys
 from trainer.acting import collectors
+from trainer.acting.episodes import scale_rewards
 from trainer.acting.online import Online
 from trainer.algorithm import Algorithm
 from trainer.data import catalog, specs
@@ -69,7 +70,9 @@ class OffPolicy(Online):
     self._ratio, self._updates, self._min_steps = train_ratio, updates, min_steps
     self._preload, self._dump_epochs = preload, dump_epochs
     self.steps_per_epoch = setup.run.steps_per_epoch or updates * calls_per_epoch
-    self._preloaded = self._step = 0
+    # The credit is the steps that may yet be trained on. As a balance, and not a ratio of totals,
+    # it lets a resumed run change its settings without making up for the past.
+    self._counts = {"preloaded": 0.0, "trained": 0.0, "credit": 0.0}
     self._newest: dict[str, np.ndarray] = {}
 
   def attach(self, algorithm: Algorithm) -> Learner:
@@ -91,7 +94,7 @@ class OffPolicy(Online):
     signature = {
       path: tf.TensorSpec([rows, self._length, *step.shape[2:]], step.dtype)
       for path, step in self._signature.items()
-    } | {"importance": tf.TensorSpec([rows])}
+    } | {"importance": tf.TensorSpec([rows]), "reward_scale": tf.TensorSpec([rows, self._length])}
     first_row = sum(share.start for share in shares)
     self._learner = Learner(
       algorithm, run, self.setup.runtime, signature, first_row, self._batch_size
@@ -110,17 +113,18 @@ class OffPolicy(Online):
       blank = {p: np.zeros(t.shape, t.dtype.as_numpy_dtype) for p, t in self._signature.items()}
       self._replay.add(blank, self.envs, self.num_envs)
       self._replay.preload(datasets)
-      self._preloaded = self.setup.task.coordinator.reduce("preload", self._replay.size)
+      self._counts["preloaded"] = self.setup.task.coordinator.reduce("preload", self._replay.size)
 
   def train(self, position: Position, tally: Tally) -> int:
     count = min(self._updates, position.steps_per_epoch - position.epoch_step)
-    needed = self._needs_data(position.step + count)
+    needed = self._needs_data(steps := count * self._batch_size * self._length)
     if collected := self.collect(position.step, needed):
       rollout, figures = collected
       with self.setup.stopwatch.phase("replay"):
         self._newest = {path: np.asarray(rollout[path]) for path in self._signature}
         self._replay.add(self._newest, self.envs, self.num_envs, continues=bool(self.collector))
       self.end_round(rollout, figures, tally)
+      self._counts["credit"] += (self._ratio or 0) * self.num_envs * self.unroll
     if needed:
       return 0
     with self.setup.stopwatch.phase("replay"):
@@ -130,7 +134,8 @@ class OffPolicy(Online):
     if priorities is not None:
       with self.setup.stopwatch.phase("replay"):
         self._replay.update_priorities(ids[:count], priorities[:, : ids.shape[1]])
-    self._step = position.step + count
+    self._counts["trained"] += steps
+    self._counts["credit"] -= steps if self._ratio else 0
     return count
 
   def end_epoch(self, epoch: int) -> dict[str, float]:
@@ -143,7 +148,7 @@ class OffPolicy(Online):
       "replay", mine | {"memory/replay_gb": self._replay.nbytes / 2**30}
     )
     if self.rounds:
-      sizes["replay/train_ratio"] = self._trained(self._step) / self.collected
+      sizes["replay/train_ratio"] = self._counts["trained"] / self.collected
     return super().end_epoch(epoch) | sizes
 
   def save(self) -> Saved:
@@ -151,23 +156,20 @@ class OffPolicy(Online):
     saved.arrays |= {f"replay/{name}": value for name, value in arrays.items()}
     if self._fresh_rows:
       saved.arrays |= collectors.save_rows("newest", self.envs, self._newest)
-    state = saved.state | {"preloaded": self._preloaded, "step": self._step}
+    state = saved.state | self._counts
     return Saved(state, saved.arrays, dict(chunks))
 
   def restore(self, state: dict[str, Any], arrays: Arrays, chunk: Callable[[str], Arrays]) -> None:
     super().restore(state, arrays, chunk)
-    self._preloaded, self._step = state["preloaded"], state["step"]
+    self._counts = {name: state[name] for name in self._counts}
     self._replay.restore(specs.part(arrays, "replay"), chunk)
     newest = {p: collectors.restore_rows("newest", p, self.envs, arrays) for p in self._signature}
     self._newest = {path: value for path, value in newest.items() if value is not None}
 
-  def _trained(self, step: int) -> int:
-    return step * self._batch_size * self._length
-
-  def _needs_data(self, step: int) -> bool:
-    """Whether a round must come first, for training to reach `step`."""
-    throttled = self._ratio and self._trained(step) > self._ratio * self.collected
-    empty = self.collected + self._preloaded < self._min_steps
+  def _needs_data(self, steps: int) -> bool:
+    """Whether a round must come before so many more steps are trained on."""
+    throttled = self._ratio and steps > self._counts["credit"]
+    empty = self.collected + self._counts["preloaded"] < self._min_steps
     return bool(throttled or empty or (self._fresh_rows and not self._newest))
 
   def _sample(self, position: Position) -> tuple[Mapping[str, np.ndarray], np.ndarray]:
@@ -187,4 +189,4 @@ class OffPolicy(Online):
       }
       fresh["importance"] = np.ones(shape[:2], np.float32)
       stack = {path: np.concatenate([value, fresh[path]], axis=1) for path, value in stack.items()}
-    return stack | {"reward": stack["reward"] * self.normalization.reward_scale}, ids
+    return scale_rewards(stack, np.full_like(stack["reward"], self.normalization.reward_scale)), ids

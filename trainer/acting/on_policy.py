@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import config, keys
+from trainer.acting.episodes import scale_rewards
 from trainer.acting.online import Online
 from trainer.algorithm import Algorithm
 from trainer.data.batch import Batch, Tensors
@@ -86,6 +87,7 @@ class OnPolicy(Online):
     if self.collector and self.collector.in_graph:
       with phase("update"):
         (rollout, results), figures = self._round(self.acting_key(), inputs), None
+        self.collector.check(rollout)
     elif collected := self.collect(position.step):
       rollout, figures = collected
       with phase("update"):
@@ -123,7 +125,7 @@ class OnPolicy(Online):
 
   def _tabulate(self, rollout: Mapping[str, Any], reward_scale: tf.Tensor) -> Tensors:
     """[E, T, ...] -> [sequences, length, ...], with the algorithm's targets."""
-    rollout = {**rollout, "reward": rollout["reward"] * reward_scale}
+    rollout = scale_rewards(rollout, tf.fill(rollout["reward"].shape, reward_scale))
     if self._whole_episodes:
       done = tf.cast(rollout["terminated"] | rollout["truncated"], tf.float32)
       rollout["weight"] *= tf.minimum(tf.cumsum(done, axis=1, reverse=True), 1)

@@ -26,6 +26,7 @@ class Online(Source):
     lanes: the run's lanes, or one for each environment if those are fewer.
     envs: this worker's environments.
     rounds: how many have been collected.
+    collected: the steps in them, over all workers.
   """
 
   def __init__(self, setup: Setup, num_envs: int, unroll: int, record: bool):
@@ -41,7 +42,7 @@ class Online(Source):
     self.envs = self.lanes.of_worker(num_envs)
     self.spec = specs.Spec(environment.fields, metadata=environment.metadata)
     self.identity = {"environment": environment.name}
-    self.rounds = 0
+    self.rounds = self.collected = 0
     self.normalization, self._actors = Normalization(), actors.Actors()
     self._episodes = Episodes(self.envs, self.normalization.discount)
     self.collector: collectors.Collector | None = None
@@ -49,11 +50,6 @@ class Online(Source):
     self._record = record
     self._unreported = {info_tag("train", key) for key in environment.info_keys}
     self._recorder: Recorder | None = None
-
-  @property
-  def collected(self) -> int:
-    """The environment steps so far, over all workers."""
-    return self.rounds * self.num_envs * self.unroll
 
   def serve(self, algorithm: Algorithm) -> None:
     """Runs this task as an actor, until the run ends."""
@@ -78,7 +74,7 @@ class Online(Source):
       self._feed = actors.Feed(setup, self._actors, algorithm, len(self.envs))
       return
     self.collector = collectors.make(
-      setup.run.environment, algorithm, setup.runtime, self.envs, self.unroll, setup.run.seed
+      setup.run.environment, algorithm, setup, self.envs, self.unroll, setup.run.seed
     )
     self._collect = self.collector.collect
     if self.collector.in_graph:
@@ -86,7 +82,7 @@ class Online(Source):
 
   def acting_key(self) -> np.ndarray:
     stream = keys.digest(self.setup.run.seed, "act", self.envs.start)
-    return keys.at(stream, self.rounds * self.unroll)
+    return keys.at(stream, self.collected // self.num_envs)
 
   def collect(
     self, step: int, needed: bool = True
@@ -100,7 +96,10 @@ class Online(Source):
         self._feed.publish(step)
         return self._feed.take(step) if self._feed.ready(wait=needed) else None
     with self.setup.stopwatch.phase("collect"):
-      return (self._collect(self.acting_key()), None) if needed else None
+      if not (needed and self.collector):
+        return None
+      self.collector.check(rollout := self._collect(self.acting_key()))
+      return rollout, None
 
   def end_round(self, rollout: Mapping[str, Any], mine: Tally | None, tally: Tally) -> None:
     """Counts a rollout that has been used, and moves the normalisers. All workers call this."""
@@ -124,6 +123,7 @@ class Online(Source):
     tally.add(everyone)
     self._unreported -= {tag for tag, (_, count) in everyone.means.items() if count}
     self.rounds += 1
+    self.collected += self.num_envs * self.unroll
     self.experience += self.num_envs * self.unroll
 
   def end_epoch(self, epoch: int) -> dict[str, float]:
@@ -140,15 +140,15 @@ class Online(Source):
       self._recorder.close()
       self._recorder = None
     arrays = self._episodes.save() | self.collector.save() if self.collector else {}
-    return Saved({"rounds": self.rounds, "returns": self.normalization.save()}, arrays)
+    state = {"rounds": self.rounds, "collected": self.collected}
+    return Saved(state | {"returns": self.normalization.save()}, arrays)
 
   def restore(self, state: dict[str, Any], arrays: Arrays, chunk: Callable[[str], Arrays]) -> None:
-    self.rounds = state["rounds"]
+    self.rounds, self.collected = state["rounds"], state["collected"]
     self.normalization.restore(state["returns"])
     self._cut_recordings()
     if self.collector:
-      self._episodes.restore(arrays)
-      self.collector.restore(arrays)
+      self._episodes.restore(arrays, first=self.collector.restore(arrays))
 
   def close(self) -> None:
     if self.collector:

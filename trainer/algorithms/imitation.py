@@ -44,6 +44,8 @@ class Imitation(Algorithm):
       sequence_length,
       "must be positive, and above 1 for Policy.memory to learn anything",
     )
+    rule = "needs a picture among the observations: uint8 of shape [height, width, channels]"
+    config.require(spec.has_pictures or not augmentations, "Imitation.augmentations", "[...]", rule)
     self.sequence_length = sequence_length
     self._spec, self._entropy_weight, self._augmentations = spec, entropy_weight, augmentations
 
@@ -51,14 +53,15 @@ class Imitation(Algorithm):
     observation = augment.augment(batch.observation, self._spec, self._augmentations, context)
     actions = self.policy(observation, training=context.training).actions
     log_prob = actions.log_prob(batch.action)
-    # A recorded action that its own mask forbids cannot be learned, and would swamp the loss.
-    illegal = log_prob < distributions.ILLEGAL / 2
-    terms: dict[str, Loss | Metric] = {
-      "cross_entropy": Loss(tf.where(illegal, 0.0, -log_prob)),
-      "entropy": Loss(actions.entropy(), scale=-self._entropy_weight),
-    }
-    if specs.mask_of(specs.ACTION) in batch:
-      terms["illegal_share"] = Metric(illegal)
+    terms: dict[str, Loss | Metric] = {}
+    legal = None
+    if masked := [path for path in actions.parts if specs.mask_of(path) in batch]:
+      # A recorded action that its own mask forbids cannot be learned, and would swamp the loss.
+      chosen = tf.add_n([actions.parts[path].log_prob(batch[path]) for path in masked])
+      legal = chosen > distributions.ILLEGAL / 2
+      terms["illegal_share"] = Metric(~legal)
+    terms["cross_entropy"] = Loss(-log_prob, legal)
+    terms["entropy"] = Loss(actions.entropy(), legal, scale=-self._entropy_weight)
     hits, misses = [], []
     for path, part in actions.parts.items():
       shape = [*log_prob.shape, -1]

@@ -95,7 +95,7 @@ class PolicyGradient(Algorithm):
   def _with_targets(self, batch: Batch, output: Output) -> Batch:
     value, next_value = self._values(batch, output)
     log_ratio = output.actions.log_prob(batch.action) - batch["extra/log_prob"]
-    reward = batch.reward - self.step_penalty
+    reward = batch.reward - self.step_penalty * batch.flat.get("reward_scale", 1.0)
     steps = reward, value, next_value, batch.terminated, batch.truncated, log_ratio
     estimate = self.estimator(returns.Trajectory(*map(tf.stop_gradient, steps)), self.discount)
     return batch.with_extra(target=estimate.target, advantage=estimate.advantage)

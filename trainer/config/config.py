@@ -28,7 +28,7 @@ class _Loaded:
     names: the short name of each configurable that was registered at the time.
     texts: the value of each binding in force, as Gin text, by its key in `history`.
     imports: the modules imported.
-    folders: where those were found that are not installed.
+    folders: where modules are looked for that are not installed.
     usage: what `check_all_used` found.
   """
 
@@ -134,7 +134,7 @@ def bindings() -> dict[str, str]:
 def dump() -> str:
   """The whole configuration as one Gin file that reproduces the run."""
   lines = [f"{reading.FORMAT_COMMENT}{reading.FORMAT_VERSION}"]
-  lines += [reading.MODULES_COMMENT + folder for folder in _loaded.folders]
+  lines += [reading.MODULES_COMMENT + folder for folder in _supplying(_loaded.folders)]
   lines += [f"import {module}" for module in _loaded.imports]
   previous = None
   for key, text in bindings().items():
@@ -145,20 +145,27 @@ def dump() -> str:
 
 
 def _import_all(statements: reading.Statements) -> list[str]:
-  """Runs the imports, and returns those of the statements' folders that supplied a module."""
+  """Runs the imports, and returns the folders in which modules are looked for from now on."""
   folders = list(dict.fromkeys(statements.folders))
   # At the end of the path, so that a file beside a config cannot hide an installed package.
   sys.path += [folder for folder in folders if folder not in sys.path]
   importlib.invalidate_caches()
-  needed = set()
   for module, place in statements.imports.items():
     try:
-      file = getattr(importlib.import_module(module), "__file__", None)
+      importlib.import_module(module)
     except ModuleNotFoundError as error:
       raise InputError(f"{place}: {_missing_module(module, error.name or '', folders)}") from None
-    if file and not module.startswith("trainer."):
+  return folders
+
+
+def _supplying(folders: list[str]) -> list[str]:
+  """Those from which a module has been loaded, by an import or by an id such as "module:Name"."""
+  needed = set()
+  for name, module in list(sys.modules.items()):
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if isinstance(file, str) and "." not in name and name not in ("trainer", "__main__"):
       path = pathlib.Path(file)
-      needed.add(str(path.parents[module.count(".") + (path.stem == "__init__")]))
+      needed.add(str(path.parent.parent if path.stem == "__init__" else path.parent))
   return [folder for folder in folders if folder in needed]
 
 

@@ -14,7 +14,7 @@ from trainer.data.plan import Plan
 
 _NEXT = "next_"
 # Decoded bytes in the batches of one compiled call, over all workers, unless one batch is larger.
-_CALL_BYTES = 16 << 20
+_CALL_BYTES = 32 << 20
 _PREFETCH = 2
 
 
@@ -161,7 +161,9 @@ class Pipeline:
     for path, field in self._fields.items():
       table[path] = table[path].flat_values
       if field.encoding == "raw":
-        numbers = tf.io.decode_raw(tf.strings.reduce_join(table[path]), field.dtype)
+        signed = {"uint32": "int32", "uint64": "int64"}.get(field.dtype)  # It decodes only these.
+        numbers = tf.io.decode_raw(tf.strings.reduce_join(table[path]), signed or field.dtype)
+        numbers = tf.bitcast(numbers, field.dtype) if signed else numbers
         table[path] = tf.reshape(tf.cast(numbers, field.for_training.dtype), [-1, *field.shape])
     return table
 

@@ -136,6 +136,10 @@ class Spec:
   def action(self) -> Fields:
     return {p: f for p, f in under(self.fields, ACTION).items() if f.encoding != "text"}
 
+  @property
+  def has_pictures(self) -> bool:
+    return any(field.is_picture for field in self.observation.values())
+
   def to_json(self) -> dict[str, Any]:
     return {
       "fields": {path: field.to_json() for path, field in self.fields.items()},

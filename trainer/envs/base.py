@@ -16,6 +16,7 @@ from trainer.data import specs
 
 Arrays = dict[str, np.ndarray]
 Tensors = dict[str, Any]
+Progress = Callable[[], object]
 
 
 class Step(NamedTuple):
@@ -63,11 +64,15 @@ class Batched(abc.ABC):
     """Returns what `restore` needs, under keys that start with a copy's number and a slash."""
 
   @abc.abstractmethod
-  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+  def restore(self, arrays: Mapping[str, np.ndarray], progress: Progress = bool) -> list[int]:
     """Replays each copy's unfinished episode, or warns and starts a new one if it does not repeat.
 
     Args:
       arrays: the results of `save`, merged, from batches that divided the copies in any way.
+      progress: called often.
+
+    Returns:
+      The numbers of the copies that had to start a new episode.
     """
 
   @abc.abstractmethod

@@ -114,18 +114,19 @@ class Copies(base.Batched):
         arrays[f"{number}/{path}"] = log[index, : self._lengths[index]].copy()
     return arrays
 
-  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-    warn_of_lost(self._name, self.replay(arrays))
+  def restore(self, arrays: Mapping[str, np.ndarray], progress: base.Progress = bool) -> list[int]:
+    warn_of_lost(self._name, lost := self.replay(arrays, progress))
+    return lost
 
-  def replay(self, arrays: Mapping[str, np.ndarray]) -> list[int]:
+  def replay(self, arrays: Mapping[str, np.ndarray], progress: base.Progress = bool) -> list[int]:
     """Restores without a warning, and returns the numbers of the copies that had to start anew."""
-    lost = [index for index in range(len(self._ids)) if not self._replay(index, arrays)]
+    lost = [index for index in range(len(self._ids)) if not self._replay(index, arrays, progress)]
     for index in lost:
       self._episodes[index] += 1
       self._replace([index], self._begin([index]))
     return [self._ids[index] for index in lost]
 
-  def _replay(self, index: int, arrays: Mapping[str, np.ndarray]) -> bool:
+  def _replay(self, index: int, arrays: Mapping[str, np.ndarray], progress: base.Progress) -> bool:
     """Plays one copy's saved actions again, and returns whether they led to the same place."""
     number = self._ids[index]
     if any(f"{number}/{key}" not in arrays for key in ("position", *self._actions)):
@@ -146,6 +147,7 @@ class Copies(base.Batched):
       self._actions[path][index, : len(saved)] = saved
       self._lengths[index] = len(saved)
     for time in range(self._lengths[index]):
+      progress()
       action = {path: log[index, time : time + 1] for path, log in self._actions.items()}
       try:
         observation, _, terminated, truncated, _ = self._step_alone(index, action)

@@ -28,6 +28,7 @@ from trainer.envs import base, episodes, shipping
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CLOSING_SECONDS = 5.0
 _OPENING_SECONDS = 600.0
+_SPIN_SECONDS = 0.001
 
 Opener = Callable[[range, int], episodes.Copies]
 
@@ -85,6 +86,7 @@ class _Child:
 
   def answer(self) -> Any:
     """Waits for the result of the last request, and raises it if it is an error."""
+    _spin(self._poll)
     # Counting short waits, and not the clock, forgives a time when we were suspended too.
     waited, pause = 0.0, min(1.0, self.timeout_seconds)
     while not self._poll.poll(pause * 1000):
@@ -184,12 +186,13 @@ class SpreadCopies(base.Batched):
       arrays |= child.answer()
     return arrays
 
-  def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+  def restore(self, arrays: Mapping[str, np.ndarray], progress: base.Progress = bool) -> list[int]:
     for child in self._children:
       numbers = set(map(str, child.ids))
       child.ask("replay", {key: arrays[key] for key in arrays if key.split("/")[0] in numbers})
-    lost = self._local.replay(arrays)
-    episodes.warn_of_lost(self._name, sum(self._gather(), lost))
+    lost = self._local.replay(arrays, progress)
+    episodes.warn_of_lost(self._name, lost := sum(self._gather(), lost))
+    return lost
 
   def close(self) -> None:
     self._cleanup.close()
@@ -206,6 +209,13 @@ class SpreadCopies(base.Batched):
       child.hang_up()
     for child in self._children:
       child.reap()
+
+
+def _spin(poll: Any) -> None:
+  """Waits briefly without sleeping, since waking a core takes as long as many steps do."""
+  deadline = time.perf_counter() + _SPIN_SECONDS
+  while not poll.poll(0) and time.perf_counter() < deadline:
+    os.sched_yield()
 
 
 def _join(first: base.Arrays, rest: list[base.Arrays]) -> base.Arrays:
@@ -248,10 +258,12 @@ def _unpack(packed: bytes) -> Opener:
 
 
 def _answer(pipe: connection.Connection, copies: episodes.Copies, board: _Board) -> None:
-  reply = b""
+  reply, poll = b"", select.poll()
+  poll.register(pipe, select.POLLIN)
   while True:
     _fill(board.observation, copies.observation)
     pipe.send_bytes(reply)
+    _spin(poll)
     if request := pipe.recv_bytes():
       method, *arguments = pickle.loads(request)
       reply = pickle.dumps(getattr(copies, method)(*arguments))

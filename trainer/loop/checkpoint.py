@@ -20,11 +20,12 @@ FORMAT = "lockstep-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
 VARIABLES = "variables.npz"
-_NAME = re.compile(r"step-(\d+)-epoch-(\d+)")
+_NAME = re.compile(r"step-(\d+)-epoch-(\d+)(-round-\d+)?")
 
 
-def name_of(step: int, epoch: int) -> str:
-  return f"step-{step:09d}-epoch-{epoch:05d}"
+def name_of(step: int, epoch: int, rounds: int = 0) -> str:
+  """`rounds` counts those collected since the last update or epoch's end, as when replay fills."""
+  return f"step-{step:09d}-epoch-{epoch:05d}" + (f"-round-{rounds}" if rounds else "")
 
 
 def seal(content: dict[str, Any]) -> bytes:

@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import math
 import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from absl import logging
 
+from trainer import errors
 from trainer.loop import checkpoint, progress, resume, stopwatch, variables
 from trainer.loop.checkpoint import Checkpoint
 from trainer.loop.journal import Journal
@@ -39,12 +41,14 @@ class Counters:
     step: the updates made.
     epoch: the one under way. Epoch 0 only measures the untrained model.
     epoch_step: the updates made in it.
+    idle_rounds: those collected since the last update, or the epoch's start.
     row: the last finished epoch's figures.
   """
 
   step: int = 0
   epoch: int = 0
   epoch_step: int = 0
+  idle_rounds: int = 0
   row: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -62,10 +66,7 @@ class Epochs:
     self._setup, self._run, self._task = setup, setup.run, setup.task
     self._source, self._learner, self._checkpoints = source, learner, checkpoints
     self._scorer, self._phase = scorer, setup.stopwatch.phase
-    monitor = {"eval/return_mean": "max"} if scorer else {}
-    self.stopping = EarlyStopping(
-      {"validation/loss": "min"} if source.validation_batches else monitor
-    )
+    self.stopping = EarlyStopping(bool(source.validation_batches), bool(scorer))
     self.counters, self._tally = Counters(), Tally()
     self._journal: Journal | None = None
     self._experience = 0.0
@@ -142,6 +143,7 @@ class Epochs:
     if count and seconds > self._run.slow_step_seconds:
       logging.warning("Update %d took %.1f s (Run.slow_step_seconds).", now.step + count, seconds)
     now.step, now.epoch_step = now.step + count, now.epoch_step + count
+    now.idle_rounds = 0 if count else now.idle_rounds + 1
     self._progress.show(
       now.step,
       lambda: f"epoch {now.epoch}  {progress.headline(self._learner.train_figures(self._tally))}",
@@ -175,11 +177,15 @@ class Epochs:
     row: dict[str, Any] = {"epoch": now.epoch, "step": now.step}
     with self._phase("validate"):
       row |= self._learner.train_figures(self._tally) | self._validate()
+    if not math.isfinite(row.get("validation/loss", 0)):
+      raise errors.LockstepError(
+        f"The validation loss is not finite after update {now.step}, so epoch {now.epoch} was not "
+        "saved. Lower Optimizer.learning_rate or set Optimizer.clip_norm, and run again."
+      )
     scores = self._evaluate(last=self._finished(now.epoch))
-    name = checkpoint.name_of(now.step, now.epoch + 1)
     before = copy.deepcopy(self.stopping.state)
-    self.stopping.observe(row | scores, name)
-    if self.stopping.exhausted and not scores:
+    self.stopping.observe(row | scores, checkpoint.name_of(now.step, now.epoch + 1))
+    if self.stopping.exhausted and (not scores or scores.get("eval/step", now.step) != now.step):
       after, self.stopping.state = self.stopping.state, before  # In case this is interrupted.
       scores = self._evaluate(last=True)
       self.stopping.state = after
@@ -192,7 +198,7 @@ class Epochs:
         weights = {f"weights/{p}": v for p, v in self._learner.weights.items() if v.trainable}
         self._journal.add_histograms(now.step, variables.read(weights))
     self._progress.show_epoch(row)
-    self.counters, self._tally = Counters(now.step, now.epoch + 1, 0, row), Tally()
+    self.counters, self._tally = Counters(now.step, now.epoch + 1, row=row), Tally()
     self._save()
 
   def _timings(self) -> dict[str, float]:
@@ -221,5 +227,5 @@ class Epochs:
         "launch": self._launch,
         "spec": self._spec,
       }
-      name = checkpoint.name_of(self.counters.step, self.counters.epoch)
+      name = checkpoint.name_of(self.counters.step, self.counters.epoch, self.counters.idle_rounds)
       self._checkpoints.save(name, state, lambda: variables.read(self._learner.variables), saved)

@@ -40,11 +40,16 @@ def act_in_bounds(
 ) -> tuple[Tensors, tf.Tensor, Tensors]:
   """`act` for deployment. Training keeps the unclipped action, whose probability it knows."""
   action, state, extra = act(algorithm, spec, observation, state, key)
-  for path, field in spec.action.items():
+  return in_bounds(action, spec.fields), state, extra
+
+
+def in_bounds(action: Tensors, fields: specs.Fields) -> Tensors:
+  clipped = dict(action)
+  for path, field in specs.under(fields, specs.ACTION).items():
     if field.low and field.high:
       low, high = (np.reshape(b, field.shape).astype(field.dtype) for b in (field.low, field.high))
-      action[path] = tf.clip_by_value(action[path], low, high)
-  return action, state, extra
+      clipped[path] = tf.clip_by_value(action[path], low, high)
+  return clipped
 
 
 def write(

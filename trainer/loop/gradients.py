@@ -48,7 +48,7 @@ class Step:
     signature: Mapping[str, tf.TensorSpec],
     batch_size: int,
   ):
-    """Builds the algorithm's layers and optimisers, given one worker's batch and the global size."""
+    """Builds the algorithm's layers and optimisers, given one worker's and the global batch."""
     self._algorithm, self._runtime, self._batch_size = algorithm, runtime, batch_size
     self._micro_batches = run.micro_batches
     self._signature = dict(signature)
@@ -135,15 +135,14 @@ class Step:
     return optimizers
 
   def _shares_weight(self, objective: str) -> bool:
-    weightings = [entry.weighting for entry in self.layout.losses(objective).values()]
-    return len(weightings) == 1 or (len(set(weightings)) == 1 and None not in weightings)
+    return len({entry.weighting for entry in self.layout.losses(objective).values()}) == 1
 
   def _survey_local(self, flat: Tensors) -> tf.Tensor:
     batch = Batch(flat)
     return self._statistics.pack(self._algorithm.statistics(batch), batch)
 
   def _weights(self, flat: Tensors, key: tf.Tensor, statistics: Tensors) -> tf.Tensor:
-    """Each term's weight. The compiler drops the rest of the loss, so this costs next to nothing."""
+    """Each term's weight. The compiler drops the rest of the loss, so this costs little."""
 
     def weigh(part: Tensors, _: Any) -> tuple[tf.Tensor, tf.Tensor]:
       batch = Batch(part)

@@ -72,7 +72,8 @@ class Journal:
     summary = summary_pb2.Summary()
     for tag, array in arrays.items():
       if len(values := array[np.isfinite(array)].astype(np.float64)):
-        counts, edges = np.histogram(values, _BINS, (values.min() - 1e-9, values.max() + 1e-9))
+        margin = 1e-9 * max(1, abs(values).max())
+        counts, edges = np.histogram(values, _BINS, (values.min() - margin, values.max() + margin))
         histogram = summary_pb2.HistogramProto(
           min=values.min(),
           max=values.max(),

@@ -49,6 +49,15 @@ def _make_rule(name: str, options: Mapping[str, Any]) -> Any:
     raise errors.InputError(f"Optimizer.options = {options} for {name}: {error}") from None
 
 
+def _penalty_gradient(variable: Any) -> tf.Tensor:
+  """The gradient of a Keras weight's own regulariser."""
+  value = tf.convert_to_tensor(variable)
+  with tf.GradientTape() as tape:
+    tape.watch(value)
+    penalty = (getattr(variable, "regularizer", None) or (lambda _: tf.zeros([])))(value)
+  return tape.gradient(penalty, value, unconnected_gradients="zero")
+
+
 @gin.configurable(denylist=["variables", "scale_loss"])
 class Optimizer:
   """Descends one objective. Prefix a binding with the objective's name to set only that one.
@@ -119,6 +128,8 @@ class Optimizer:
     """
     if self.loss_scale is not None:
       gradient /= self.loss_scale
+    if any(getattr(variable, "regularizer", None) for variable in self.variables):
+      gradient += tf.concat([tf.reshape(_penalty_gradient(v), [-1]) for v in self.variables], 0)
     norm = tf.sqrt(tf.reduce_sum(tf.square(gradient)))
     finite = tf.math.is_finite(norm)
     if self.loss_scale is not None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 from absl import logging
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from trainer.loop import durable
 
@@ -50,7 +51,18 @@ class Profiler:
       tf.profiler.experimental.stop()
       with durable.writing(self._target):
         self._target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(next(self._scratch.rglob("*.xplane.pb")), self._target)
+        trace = next(self._scratch.rglob("*.xplane.pb")).read_bytes()
+        self._target.write_bytes(_without_loop_numbers(trace))
       shutil.rmtree(self._scratch)
       self._scratch = None
       logging.info("Wrote a trace to %s.", self._target)
+
+
+def _without_loop_numbers(trace: bytes) -> bytes:
+  """The plugin takes the turns of any graph loop for the steps, and then ignores our markers."""
+  space = xplane_pb2.XSpace.FromString(trace)
+  for plane in space.planes:
+    for stat in plane.stat_metadata.values():
+      if stat.name == "iter_num":
+        stat.name = "loop_turn"
+  return space.SerializeToString()

@@ -58,7 +58,7 @@ class Records(Source):
     field_map: Mapping[str, Any] | None = None,
     skip_damaged: bool = False,
     cache_dir: str | None = None,
-    shuffle_megabytes: float = 64.0,
+    shuffle_megabytes: float = 32.0,
     epoch_share: float = 1.0,
     overfit_one_batch: bool = False,
   ):

@@ -1,4 +1,4 @@
-"""What a run starts from: its own checkpoint, compared with how it is launched now, or another's."""
+"""What a run starts from: its own checkpoint, checked against this launch, or another run's."""
 
 import importlib.metadata
 import os
@@ -14,6 +14,7 @@ from trainer.loop import variables
 from trainer.loop.checkpoint import Checkpoint
 
 _AT_START = "it acts only when the weights are first made"
+_MEANING = "the saved weights, the best ones included, would mean something else"
 _FIXED = {
   "Run.seed": "the weights and the order of the data so far came from it",
   "Run.lanes": "saved positions, environments and replay are divided by it",
@@ -21,7 +22,12 @@ _FIXED = {
   "Run.source": "the checkpoint holds the old one's position; take the weights with Run.init_from",
   "OnPolicy.num_envs": "the checkpoint holds the state of that many environments",
   "OffPolicy.num_envs": "the checkpoint holds the state of that many environments",
-  "Head.squash": "the saved weights mean something else without it",
+  "Run.freeze": "the optimiser's state covers other parts; take the weights with Run.init_from",
+  "MLP.activation": _MEANING,
+  "ConvNet.activation": _MEANING,
+  "Inputs.clip": _MEANING,
+  "Inputs.min_std": _MEANING,
+  "Inputs.picture_size": _MEANING,
   "Run.init_from": _AT_START,
   "Inputs.normalize": _AT_START,
   "Head.initial_std": _AT_START,
@@ -73,14 +79,14 @@ def refuse_fixed_changes(saved: Checkpoint, bindings: Mapping[str, str]) -> None
 
 
 def refuse_other_fields(saved: Checkpoint, spec: Spec) -> None:
-  """Raises InputError if observations or actions no longer have the shapes that were trained on."""
+  """Raises InputError if observations or actions are no longer of the kind that was trained on."""
   old, new = (
-    {path: (field.shape, field.classes) for path, field in (s.observation | s.action).items()}
+    {path: field.to_json() for path, field in (s.observation | s.action).items()}
     for s in (saved.spec, spec)
   )
   if lines := differences(old, new).values():
     raise errors.InputError(
-      f"{saved.path.parent.parent} cannot resume, as the shapes or classes in the data have "
+      f"{saved.path.parent.parent} cannot resume, as the fields of the data have "
       f"changed ({'; '.join(lines)}). Use the old data, or a new --run_dir."
     )
 

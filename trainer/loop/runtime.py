@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 
 from trainer.data.batch import Tensors
@@ -81,16 +81,16 @@ class Runtime:
 
     def call(arrays: list[Any]) -> dict[str, np.ndarray]:
       inputs = [
-        ops.EagerTensor(np.asarray(array, dtype), eager.device_name)
+        ops.EagerTensor(np.asarray(array, dtype), "")
         for array, dtype in zip(arrays, types, strict=True)
       ]
-      outputs = eager.call_function(atomic.name, inputs + captured, len(names))
+      outputs = execute.quick_execute(atomic.name, len(names), inputs + captured, None, eager)
       return {name: value._numpy() for name, value in zip(names, outputs, strict=True)}
 
     return call, concrete.structured_outputs
 
   def shapes_of(self, fn: Callable[..., Any], *signature: Any) -> Any:
-    """Stand-ins for the results of `fn`, from tracing it, or in eager mode from running it on 0s."""
+    """Stand-ins for the results of `fn`, from tracing it, or if eager from running it on zeros."""
     if self.eager:
       return fn(*tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), signature))
     return tf.function(fn, autograph=False).get_concrete_function(*signature).structured_outputs
@@ -112,6 +112,12 @@ class Runtime:
     """Within `on_replicas`, the sum over all replicas."""
     if self.replicas == 1:
       return value
+    if self.replicas == 2 and self.local_replicas == 1 and not tf.executing_eagerly():
+      # Two workers can swap their values in one round trip, where a ring needs two. The public
+      # `all_gather` would spend another on the shapes.
+      (launcher,) = self.strategy.extended._cross_device_ops._launchers
+      both = tf.reshape(launcher._all_gather(value, None), [2, *value.shape])
+      return both[0] + both[1]
     return tf.distribute.get_replica_context().all_reduce("SUM", value)
 
   @contextlib.contextmanager

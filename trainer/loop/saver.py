@@ -170,5 +170,5 @@ class Checkpoints:
 
 def _summary(state: dict[str, Any]) -> tuple[str | None, int | None]:
   """The best checkpoint as of this one, and the epoch that this one ends, if any."""
-  ends_epoch = state["epoch"] and not state["epoch_step"]
+  ends_epoch = state["epoch"] and not state["epoch_step"] and not state["idle_rounds"]
   return state["stopping"]["best"], state["epoch"] - 1 if ends_epoch else None

@@ -9,13 +9,15 @@ import gin
 from trainer import config, errors
 
 
-@gin.configurable(denylist=["default"])
+@gin.configurable(denylist=["validates", "evaluates"])
 class EarlyStopping:
   """Follows some metrics. The first one picks the best checkpoint.
 
   Args:
-    default: supplied by the loop: the validation loss, or else the evaluation's return.
+    validates: supplied by the loop: whether the run has validation.
+    evaluates: the same for evaluation.
     monitor: tags, each with the direction that is better, such as `{"validation/loss": "min"}`.
+      By default the validation loss, or else the evaluation's return.
     patience: stop after this many measured epochs in which none of them improved; 0 for never.
 
   Attributes:
@@ -25,20 +27,20 @@ class EarlyStopping:
 
   def __init__(
     self,
-    default: Mapping[str, str],
+    validates: bool,
+    evaluates: bool,
     monitor: Mapping[str, Literal["min", "max"]] | None = None,
     patience: int = 0,
   ):
-    self._monitor, self._patience = dict(monitor or default), patience
+    default = {"eval/return_mean": "max"} if evaluates else {}
+    self._monitor = dict(monitor or ({"validation/loss": "min"} if validates else default))
+    self._patience, self._evaluates = patience, evaluates
     config.require(patience >= 0, "EarlyStopping.patience", patience, "cannot be negative")
     rule = "needs validation, evaluation, or EarlyStopping.monitor"
     config.require(self._monitor or not patience, "EarlyStopping.patience", patience, rule)
-    self._typed = bool(monitor)
-    self.forget()
-
-  def forget(self) -> None:
-    monitor = [list(item) for item in self._monitor.items()]
-    self.state: dict[str, Any] = dict(best=None, row=None, records={}, stale=0, monitor=monitor)
+    self._required = bool(monitor or patience)
+    self.state: dict[str, Any] = {"best": None, "row": None, "records": {}, "stale": 0}
+    self.state["monitor"] = [list(item) for item in self._monitor.items()]
 
   def restore(self, state: dict[str, Any]) -> None:
     if state["monitor"] == self.state["monitor"]:
@@ -57,7 +59,9 @@ class EarlyStopping:
       elif not math.isnan(score := row[tag] if direction == "max" else -row[tag]):
         record = records.get(tag, -math.inf)
         if not index and score >= record:
-          self.state |= {"best": checkpoint, "row": dict(row)}
+          # An evaluator's score may be of older weights. Then the last checkpoint has to serve.
+          late = tag.startswith("eval/") and row.get("eval/step", row["step"]) != row["step"]
+          self.state |= {"best": None if late else checkpoint, "row": None if late else dict(row)}
         measured, improved = True, improved or score > record
         records[tag] = max(score, record)
     if measured:
@@ -67,8 +71,9 @@ class EarlyStopping:
     group = tag.partition("/")[0]
     related = [other for other in row if other.startswith(group + "/")]
     # Evaluation and episode figures may skip an epoch; anything else is there from the first.
-    skippable = (group == "eval" and not related) or (group == "train" and "return" in tag)
-    if self._typed and not skippable and (related or row["epoch"]):
+    skippable = (group == "eval" and self._evaluates and not related) or "train/return" in tag
+    if self._required and not skippable and (related or row["epoch"]):
+      known = ", ".join(related or row)
       raise errors.InputError(
-        f"EarlyStopping.monitor: this run has no metric {tag!r}. It has {', '.join(related or row)}."
+        f"EarlyStopping.monitor: this run has no metric {tag!r}. It has {known}."
       )

@@ -24,8 +24,7 @@ class Entry:
   reduce: str
   objective: str | None = None  # None for a metric.
   scale: float = 0.0
-  # The same for two terms if their total weights are always equal; None if that is not known.
-  weighting: tuple[int, ...] | None = None
+  weighting: tuple[int, ...] = ()  # Terms that have the same one always have equal total weights.
 
 
 def weighted(term: Loss | Metric, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
@@ -57,7 +56,7 @@ class Layout:
       pairs = slice(self.size, self.size + (slots if reduce == "max" else 1))
       self.entries[name], self.size = Entry(pairs, reduce), pairs.stop
       if isinstance(term, Loss):
-        weighting = tuple(term.values.shape) if term.weights is None else None
+        weighting = (id(term.weights), *term.values.shape)
         objective = term.objective or objectives[0]
         self.entries[name] = Entry(pairs, reduce, objective, float(term.scale), weighting)
 

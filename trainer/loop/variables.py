@@ -89,17 +89,21 @@ def read(variables: Variables) -> dict[str, np.ndarray]:
 
 
 def misfits(variables: Variables, values: Mapping[str, np.ndarray]) -> list[str]:
-  """Says which of the variables that `values` names have another shape there."""
-  return [
-    f"{path} is {tuple(variable.shape)}, not {values[path].shape}"
-    for path, variable in variables.items()
-    if path in values and tuple(variable.shape) != values[path].shape
-  ]
+  """Says which of the variables that `values` names have another shape or meaning there."""
+  problems = []
+  for path in (path for path in variables if path in values):
+    if (shape := tuple(variables[path].shape)) != values[path].shape:
+      problems.append(f"{path} is {shape}, not {values[path].shape}")
+    elif path.endswith("/squashed") and variables[path].numpy() != values[path]:
+      problems.append(f"its actions need Head.squash = {bool(values[path])}")
+  return problems
 
 
 def write(variables: Variables, values: Mapping[str, np.ndarray], source: object) -> None:
-  """Sets every variable, or refuses if `values` lacks one or has another shape for it."""
+  """Sets every variable, or refuses if `values` does not match in the parts that they come from."""
+  roots = {path.partition("/")[0] for path in variables}
   problems = misfits(variables, values) + [f"{p} is new" for p in variables if p not in values]
+  problems += [f"{p} is gone" for p in values if p not in variables and p.split("/")[0] in roots]
   if problems:
     raise errors.InputError(
       f"The configuration does not fit the weights in {source}: {'; '.join(problems[:3])}. "

@@ -61,7 +61,8 @@ class Gaussian(Distribution):
 class SquashedGaussian(Gaussian):
   """`centre + radius * tanh(u)` for a Gaussian u, with the change of scale in its density."""
 
-  # An action on a bound would have u at infinity, so it is read as lying this far along instead.
+  # An action on a bound would have u at infinity. So the tail beyond this point is spread evenly
+  # over the sliver that is left, which keeps the density finite and its total at 1.
   _EDGE = 0.999
 
   def __init__(
@@ -73,7 +74,10 @@ class SquashedGaussian(Gaussian):
   def log_prob(self, action: tf.Tensor) -> tf.Tensor:
     unit = (tf.cast(action, tf.float32) - self._centre) / self._radius
     u = tf.atanh(tf.clip_by_value(unit, -self._EDGE, self._EDGE))
-    return self._total(self.elements.log_prob(u) - self._log_slope(u))
+    inside = self.elements.log_prob(u) - self._log_slope(u)
+    distance = tf.sign(u) * (self.elements.loc - u) / self.elements.scale
+    tail = tfd.Normal(0.0, 1.0).log_cdf(distance) - tf.math.log((1 - self._EDGE) * self._radius)
+    return self._total(tf.where(tf.abs(unit) < self._EDGE, inside, tail))
 
   def entropy(self) -> tf.Tensor:
     """There is no closed form; Gauss-Hermite quadrature takes the mean of the log-slope."""

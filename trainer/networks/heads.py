@@ -63,6 +63,9 @@ class _Continuous(tf.Module):
     centre, radius = np.zeros(field.shape), np.ones(field.shape)
     if statistics and not squash:
       centre, radius = statistics.mean, np.sqrt(statistics.variance)
+      # An element that never varied has no scale of its own, and any change would look enormous.
+      varies = radius > 1e-6 * np.maximum(abs(centre), radius.max())
+      radius = np.where(varies, radius, radius[varies].mean() if varies.any() else 1)
     elif field.low and field.high:
       low, high = np.reshape(field.low, field.shape), np.reshape(field.high, field.shape)
       centre, radius = (high + low) / 2, (high - low) / 2
@@ -70,7 +73,9 @@ class _Continuous(tf.Module):
     self.radius = tf.Variable(np.maximum(radius, 1e-6), trainable=False, dtype=tf.float32)
     self.mean = _Linear(field.shape)
     start = np.full(field.shape, math.log(math.expm1(initial_std - min_std)))
-    self.std = tf.Variable(start, trainable=std == "learned", dtype=tf.float32)
+    self.std = (tf.Variable if std == "learned" else np.asarray)(start.astype(np.float32))
+    # Saved with the weights, which would fit the other kind in shape but not in meaning.
+    self.squashed = tf.Variable(float(squash), trainable=False)
     self.std_change = _Linear(field.shape) if std == "predicted" else None
     self._squash, self._min_std, self._rank = squash, min_std, len(field.shape)
 
@@ -78,7 +83,7 @@ class _Continuous(tf.Module):
     self, features: tf.Tensor, observation: Mapping[str, tf.Tensor]
   ) -> distributions.Distribution:
     mean = self.mean(features)
-    raw = self.std + self.std_change(features) if self.std_change else self.std
+    raw = self.std_change(features) + self.std if self.std_change else self.std
     std = self._min_std + tf.nn.softplus(raw)
     if self._squash:
       return distributions.SquashedGaussian(mean, std, self._rank, self.centre, self.radius)

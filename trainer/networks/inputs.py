@@ -7,7 +7,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from trainer import errors
+from trainer import config, errors
 from trainer.data import specs
 
 _MASK = specs.mask_of(specs.ACTION)
@@ -77,6 +77,8 @@ class Inputs(tf.Module):
         "The data has no numeric or picture observation to learn from. Check Records.observation "
         "against the fields that `lockstep inspect` lists."
       )
+    rule = "needs a picture among the observations: uint8 of shape [height, width, channels]"
+    config.require(spec.has_pictures or not picture_size, "Inputs.picture_size", picture_size, rule)
     self._min_std, self._clip, self._picture_size = min_std, clip, picture_size
     self.moments = {
       path: Moments(field.shape, spec.statistics.get(path) if normalize else None)

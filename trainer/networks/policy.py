@@ -69,6 +69,12 @@ class Policy(tf.Module):
     # Build now, so that weights are drawn in one order however the policy is first used.
     blank = {p: tf.zeros([1, 1, *f.shape], f.dtype) for p, f in spec.observation.items()}
     self(specs.part(blank, specs.OBSERVATION))
+    penalized = [w for w in self.network.trainable_weights if w.regularizer]
+    if len(self.network.losses) > len(penalized):
+      raise errors.InputError(
+        "Policy.network uses `add_loss` or an activity regulariser, which are not trained on. "
+        "Return such a penalty as a Loss from an algorithm of your own."
+      )
 
   def __call__(
     self,
@@ -134,7 +140,13 @@ class Policy(tf.Module):
 
 
 def _encode(network: keras.Layer, prepared: Any, length: int, training: bool) -> tf.Tensor:
-  features = network(prepared, training=training)
+  try:
+    features = network(prepared, training=training)
+  except ValueError as error:
+    shapes = tf.nest.map_structure(lambda x: list(x.shape[1:]), prepared)
+    raise errors.InputError(
+      f"Policy.network cannot take inputs of shape {shapes}: {error}"
+    ) from None
   if not tf.is_tensor(features) or features.shape.rank != 2:
     raise errors.InputError(
       f"Policy.network must return one [batch, features] tensor, but {network.name} returned "
