@@ -67,6 +67,32 @@ class OwnModel(keras.Model):
     return self.body(x, training=training)
 
 
+@gin.configurable
+def fixed_model(width=3, **options):
+  return keras.Sequential([keras.Input([width]), keras.layers.Dense(2, **options)])
+
+
+@gin.configurable
+class Runaway(trainer.InGraph):
+  """Pays its action, which it does not clip, until the reward is NaN at step `until`."""
+
+  def __init__(self, until=100):
+    self._until = until
+    action = trainer.Field((1,), low=(-0.1,), high=(0.1,))
+    super().__init__("Runaway", {"observation": trainer.Field((1,)), "action": action})
+
+  def reset(self, key, count):
+    return {"time": tf.zeros([count, 1])}
+
+  def observe(self, state):
+    return {"observation": state["time"]}
+
+  def step(self, state, action):
+    time = state["time"][:, 0]
+    reward = tf.where(time < self._until, tf.abs(action["action"][:, 0]), np.nan)
+    return {"time": state["time"] + 1}, reward, time < 0, time < 0
+
+
 class Treadmill(gymnasium.Env):
   """Pays 1 at every step for ever, whatever is done. Its observation counts the steps."""
 

@@ -1,6 +1,7 @@
 """Stateless randomness: every draw is a function of the seed, a purpose and a position."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +17,7 @@ def at(stream: int, position: int) -> np.ndarray:
   return np.array([stream, position % 2**31], np.int32)
 
 
-def fold(key: tf.Tensor, part: object) -> tf.Tensor:
+def fold(key: tf.Tensor, part: Any) -> tf.Tensor:
   """A key for another stream at the same position. `part` is a constant or an int32 tensor.
 
   Philox gives unrelated numbers for any two keys, so this need not hash inside the graph.

@@ -61,6 +61,7 @@ def test_a_run_that_is_stopped_and_resumed_ends_the_same(tmp_path, arguments):
 
 def test_recorded_rollouts_episode_figures_and_normalisation(tmp_path):
   more = "OnPolicy.record = True", "Gym.info_keys = ['Pace']", "OnPolicy.whole_episodes = True"
+  more += "A2C.step_penalty = 1.0", "A2C.discount = 0.0"
   more += (
     "Normalization.observations = True",
     "Normalization.rewards = True",
@@ -75,6 +76,7 @@ def test_recorded_rollouts_episode_figures_and_normalisation(tmp_path):
     assert episode["observation"][:, 0].tolist() == [0, 1, 2, 3, 4, 5]
     assert episode["truncated"].tolist() == [False] * 4 + [True] and not episode["terminated"].any()
   assert (row["train/return_mean"], row["train/info_pace"], row["eval/info_pace"]) == (5, 3, 3)
+  assert row["train/target_square"] == 0  # The penalty cancels the reward at any scale.
   # The five rounds end 2, 4, 1, 3 and 0 steps into an episode.
   assert row["train/count"] == 3 * (35 - 10)
   weights = harness.weights(tmp_path)
@@ -159,3 +161,26 @@ def test_a_video_goes_to_tensorboard_and_to_a_file(tmp_path):
 def test_settings_that_do_not_fit_together_are_refused(tmp_path, arguments, message):
   with pytest.raises(errors.InputError, match=message):
     harness.train(tmp_path, *arguments)
+
+
+def test_filling_replay_is_saved_and_a_new_ratio_counts_only_from_the_resume(tmp_path):
+  arguments = "gin/vtrace_replay.gin", *SHORT, "Run.jit = False", "OffPolicy.min_steps = 10000"
+  assert harness.run(tmp_path, *arguments, task=harness.stopping_task("replay", 3)) == 75
+  saved = Checkpoint.find(tmp_path, "last").state
+  assert (saved["step"], saved["source"]["collected"]) == (0, 3 * 2048)
+  before = harness.train(tmp_path, *arguments, "Run.epochs = 1")["metrics"]["replay/added"]
+  after = harness.train(tmp_path, *arguments, "Run.epochs = 2", "OffPolicy.train_ratio = 4")
+  assert (before, after["metrics"]["replay/added"]) == (20 * 2048, 30 * 2048)
+
+
+def test_an_in_graph_environment_gets_bounded_actions_and_is_blamed_for_its_nan(tmp_path):
+  arguments = *(a for a in TREADMILL if not a.startswith("Gym.")), "Run.environment = @Runaway()"
+  arguments += (
+    "Head.squash = False",
+    "Evaluation.episodes = 0",
+    "Run.epochs = 2",
+    "Runaway.until = 40",
+  )
+  with pytest.raises(errors.LockstepError, match="Environment Runaway failed: its reward"):
+    harness.train(tmp_path, *arguments, "Head.initial_std = 100.0")
+  assert runs.rows(tmp_path)[1]["train/reward_mean"] == pytest.approx(0.1, abs=0.003)

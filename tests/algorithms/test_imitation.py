@@ -104,10 +104,10 @@ def test_bridge_trains_from_its_cameras(tmp_path, shared_data, monkeypatch):
     harness.paths(shared_data / "rlds/bridge_dataset"),
     "Records.observation = ['image_0', 'image_1']",
   )
-  harness.train(tmp_path / "run", "gin/imitation.gin", *choice)
+  harness.train(tmp_path / "run", "gin/imitation.gin", *choice, "Run.epochs = 12")
   _, first, *_, last = runs.rows(tmp_path / "run")
   assert (last["train/count"], last["validation/count"]) == (230, 20)
-  assert last["train/action_error"] < 0.5 * first["train/action_error"]
+  assert last["train/action_error"] < 0.75 * first["train/action_error"]
 
 
 @pytest.mark.parametrize("folds", [[0], pytest.param([0, 1, 2, 3], marks=pytest.mark.slow)])

@@ -97,3 +97,13 @@ def test_a_window_does_not_grow_with_the_data():
     return len(Plan(Chunks(["x"], index), Lanes(8), 64, 1, 200_000, 0).window(0, 1).chunks)
 
   assert 200 <= chunks_read(2_000) <= 216 and 200 <= chunks_read(200_000) <= 216
+
+
+def test_every_dtype_that_can_be_written_can_be_read(tmp_path):
+  kinds = "bool", "int8", "uint8", "uint16", "uint32", "uint64", "int64", "float16", "float64"
+  with trainer.RolloutWriter(tmp_path / "a") as writer:
+    writer.add_episode({kind: np.ones([2, 1], kind) for kind in kinds}, [0])
+  found = one_pass([trainer.Dataset.open(tmp_path / "a")], Lanes(8), 1)
+  for kind in kinds:
+    value = found[f"observation/{kind}"]
+    assert value.item() == 1 and value.dtype == ("float32" if "float" in kind else kind)

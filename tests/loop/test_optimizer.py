@@ -130,3 +130,10 @@ def test_schedules_multiply():
 def test_bad_settings_are_named(make, message):
   with pytest.raises(InputError, match=message):
     make()
+
+
+def test_a_weights_own_regulariser_is_descended():
+  variable = keras.Variable([1.0, -2.0])
+  variable.regularizer = keras.regularizers.L2(0.25)  # Its gradient is half the weight.
+  Optimizer([variable], name="sgd").apply(tf.constant([3.0, -4.0]), tf.constant(0.1))
+  np.testing.assert_allclose(variable.numpy(), [0.65, -1.5], rtol=1e-6)

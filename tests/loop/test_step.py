@@ -94,6 +94,7 @@ def test_an_epoch_may_be_part_of_a_pass(tmp_path, data):
     ("critic/Optimizer.learning_rate = 1.0", "never called in the scope 'critic'"),
     ("Records.paths = 'nowhere'", "Records.paths.*nowhere"),
     ("Run.source = @OnPolicy", "Run.environment"),
+    ("EarlyStopping.monitor = {'eval/return_mean': 'max'}", "no metric 'eval/return_mean'"),
     ("EarlyStopping.monitor = {'validation/eror': 'min'}", "no metric 'validation/eror'"),
   ],
 )
@@ -101,3 +102,9 @@ def test_bad_settings_are_refused_before_training(tmp_path, data, binding, messa
   with pytest.raises(InputError, match=message):
     harness.train(tmp_path / "run", *BY_HAND, data, binding)
   assert not list((tmp_path / "run" / "checkpoints").glob("*"))
+
+
+def test_an_epoch_whose_last_update_diverged_is_not_saved(tmp_path, data):
+  with pytest.raises(LockstepError, match="validation loss is not finite after update 1"):
+    harness.train(tmp_path / "run", *BY_HAND, data, "Optimizer.learning_rate = 1e30")
+  assert harness.weights(tmp_path / "run")["level"] == 0

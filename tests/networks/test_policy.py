@@ -171,3 +171,46 @@ def test_a_users_own_configurable_keras_model():
   policy = trainer.Policy(SMALL)
   shapes = {path: tuple(v.shape) for path, v in variables.named(policy).items()}
   assert shapes["network/body/1/kernel"] == (2, 7) and len(variables.seeds(policy)) == 1
+
+
+@pytest.mark.parametrize("mean", [3.0, 5.0])
+def test_a_saturated_squashed_gaussian_gives_unbiased_policy_gradients(mean):
+  """The score has mean 0 only if samples on a bound get the whole tail's probability."""
+  means = tf.fill([20_000, 1], mean)
+  with tf.GradientTape() as tape:
+    tape.watch(means)
+    log_prob = squashed(means).log_prob(tf.stop_gradient(squashed(means).sample(KEY)))
+  assert np.mean(tape.gradient(log_prob, means)) == pytest.approx(0, abs=0.02)
+
+
+def test_an_action_element_that_never_varied_takes_the_scale_of_the_others():
+  moments = specs.Statistics(9, np.ones(3), np.array([4.0, 0, 16]), np.zeros(3), np.zeros(3))
+  head = trainer.Head(Spec({"action": Field((3,))}, {"action": moments}))
+  assert head.parts["action"].radius.numpy().tolist() == [2, 3, 4]
+
+
+def test_weights_do_not_cross_between_squashed_and_plain_heads_or_to_fewer_layers():
+  spec = Spec({"observation": Field((2,)), "action": Field((1,), low=(-1.0,), high=(1.0,))})
+  saved = variables.read(variables.named(trainer.Policy(spec)))
+  for binding, message in [
+    ("Head.squash = False", "Head.squash = True"),
+    ("MLP.hidden = (256,)", "is gone"),
+  ]:
+    gin.clear_config()
+    gin.parse_config(binding)
+    with pytest.raises(trainer.InputError, match=message):
+      variables.write(variables.named(trainer.Policy(spec)), saved, "there")
+
+
+@pytest.mark.parametrize(
+  "bindings, message",
+  [
+    ("fixed_model.width = 3", r"cannot take inputs of shape \[2\]"),
+    ("fixed_model.width = 2\nfixed_model.activity_regularizer = 'l2'", "activity regulariser"),
+    ("Inputs.picture_size = (8, 8)", "needs a picture"),
+  ],
+)
+def test_networks_that_do_not_fit_are_refused(bindings, message):
+  gin.parse_config(f"import tests.plugins\nPolicy.network = @fixed_model\n{bindings}")
+  with pytest.raises(trainer.InputError, match=message):
+    trainer.Policy(SMALL)

@@ -102,7 +102,8 @@ class Player:
     return tally
 
   def _play_together(self, numbers: range, tally: Tally, recorder: Recorder | None) -> None:
-    settings, count, frames = self.settings, len(numbers), []
+    settings, count = self.settings, len(numbers)
+    frames: list[np.ndarray] = []
     if count not in self._actors:
       self._actors[count] = Actor(
         self.algorithm, self.spec, self.runtime, count, settings.greedy, in_bounds=True
@@ -197,7 +198,8 @@ class Scorer:
 
   def _ask(self, step: int, due: bool, last: bool) -> dict[str, float]:
     """The newest score that has come in. Training does not wait for one, except at its end."""
-    task, found = self._task, {}
+    task = self._task
+    found: dict[str, float] = {}
     if due:
       weights.publish(task.channel, _REQUESTS, step, self._player.algorithm)
     deadline = time.monotonic() + self._setup.run.stall_seconds

@@ -98,7 +98,8 @@ class Optimizer:
     self.variables, self.clip_norm = list(variables), clip_norm
     self._learning_rate, self._schedules = learning_rate, schedules
     self._max_updates = max_updates or math.inf
-    self._decoupled_decay, self._l2 = (weight_decay, 0) if name == "adamw" else (0, weight_decay)
+    self._decoupled_decay = weight_decay if name == "adamw" else 0.0
+    self._l2 = weight_decay - self._decoupled_decay
     self._rule = _make_rule(name, options or {})
     self._rule.build(self.variables)
     self.state = {f"{name.removesuffix('w')}/{i}": v for i, v in enumerate(self._rule.variables)}

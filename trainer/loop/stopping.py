@@ -72,7 +72,11 @@ class EarlyStopping:
     related = [other for other in row if other.startswith(group + "/")]
     # Evaluation and episode figures may skip an epoch; anything else is there from the first.
     skippable = (group == "eval" and self._evaluates and not related) or "train/return" in tag
-    if self._required and not skippable and (related or row["epoch"]):
+    if (
+      self._required
+      and not skippable
+      and (related or row["epoch"] or group in ("eval", "validation"))
+    ):
       known = ", ".join(related or row)
       raise errors.InputError(
         f"EarlyStopping.monitor: this run has no metric {tag!r}. It has {known}."
