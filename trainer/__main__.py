@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from absl import logging
 
-from trainer import errors, job_status
+from trainer import errors, job_status, stack
 from trainer import main as train
 from trainer.data import catalog, summary
 
@@ -81,6 +81,7 @@ def _run(arguments: argparse.Namespace) -> tuple[Mapping[str, Any], str]:
     result = _describe_data(arguments)
     return result, summary.render(result)
   else:
+    stack.check()
     from trainer import commands  # It takes seconds, which the others need not spend.
 
     result = getattr(commands, arguments.command)(arguments)

@@ -83,6 +83,8 @@ def _train(
   player = assemble.player(settings, source.spec, algorithm, setup.runtime, task)
   if task.has_evaluator and not player:
     raise errors.InputError("The evaluator has nothing to do: set Evaluation.environment.")
+  if not player:
+    logging.info("There is no evaluation: it needs Evaluation.environment, and episodes above 0.")
   scorer = evaluation.Scorer(setup, player) if player else None
   epochs = Epochs(setup, source, learner, checkpoints, scorer)
   config.check_all_used()

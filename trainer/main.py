@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from absl import flags
 
-from trainer import errors
+from trainer import errors, stack
 from trainer.cluster import launch
 from trainer.config import Config
 
@@ -65,6 +65,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
   values = _define_flags()
   try:
     _parse(values, sys.argv[1:] if argv is None else argv)
+    stack.check()
   except errors.InputError as error:
     print(f"Error: {error}", file=sys.stderr)
     sys.exit(error.exit_status)

@@ -9,6 +9,7 @@ import trainer
 from tests import harness
 from tools import runs
 from trainer.errors import InputError
+from trainer.losses.returns import Estimate
 
 ALGORITHMS = ["PPO", "A2C", "REINFORCE", "VTrace"]
 ONLINE = (
@@ -121,3 +122,21 @@ def test_recurrent_ppo_on_two_workers_remembers_and_its_export_carries_the_state
       cue=tf.eye(4) * (time == 0), clock=tf.fill([4, 1], time / 3), memory=output["memory"]
     )
   assert output["action"].numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("cuts", [[], [1], [4], [0, 2]])
+def test_each_step_bootstraps_from_its_own_successor_however_many_cuts_there_are(cuts):
+  fields = {"observation": trainer.Field((1,)), "action": trainer.Field((), "int32", classes=(2,))}
+  a2c = trainer.A2C(trainer.Spec(fields), lambda path, _: Estimate(path.next_value, path.value))
+  observation = np.arange(10, dtype=np.float32).reshape(2, 5, 1)
+  truncated = np.array([np.isin(range(5), cuts), [False] * 5])
+  successor = np.where(truncated[..., None], -observation - 1, observation + 1)
+  zeros, never = tf.zeros([2, 5]), tf.zeros([2, 5], tf.bool)
+  flat = {"observation": observation, "next_observation": successor, "truncated": truncated}
+  flat |= {"action": tf.zeros([2, 5], tf.int32), "extra/log_prob": zeros, "reward": zeros}
+  flat |= {"weight": zeros + 1, "terminated": never, "first": never}
+  prepare = tf.function(
+    lambda flat: a2c.prepare(trainer.Batch(flat)).flat, autograph=False, jit_compile=True
+  )
+  expected = a2c.policy(tf.constant(successor)).value
+  np.testing.assert_allclose(prepare(flat)["extra/target"], expected, atol=1e-5)

@@ -66,7 +66,7 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_checkpoint_good(tmp
 
 
 def test_overfitting_one_batch_and_logging_early_steps(tmp_path, data, caplog):
-  caplog.set_level("INFO")
+  caplog.set_level("INFO", "absl")
   more = "Run.batch_size = 1", "Records.overfit_one_batch = True", "Run.steps_per_epoch = 300"
   more += "Run.log_early_steps = True", "Run.slow_step_seconds = 1e-9"
   harness.train(tmp_path / "run", *BY_HAND, data, *more)

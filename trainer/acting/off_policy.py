@@ -99,6 +99,11 @@ class OffPolicy(Online):
     self._learner = Learner(
       algorithm, run, self.setup.runtime, signature, first_row, self._batch_size
     )
+    if self._replay.prioritized and not self._learner.has_priorities:
+      raise errors.InputError(
+        f"Replay.priority needs priorities, and the loss of {type(algorithm).__name__} returns no "
+        "Priority term. Add one, or use 'uniform'."
+      )
     self.begin_acting(algorithm)
     return self._learner
 

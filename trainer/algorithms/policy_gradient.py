@@ -90,7 +90,22 @@ class PolicyGradient(Algorithm):
 
   def _values(self, batch: Batch, output: Output) -> tuple[tf.Tensor, tf.Tensor]:
     """The value of each step's state, and of its own successor."""
-    return output.value, self.policy.value_after(batch.next_observation, output.states)
+    assert output.value is not None
+    value, cut = output.value, batch.truncated[:, :-1]
+    successors = batch.next_observation, output.states
+
+    def mostly_known() -> tf.Tensor:
+      """A successor is the next step's state, except at the end and at a sequence's one cut."""
+      where = tf.argmax(tf.cast(cut, tf.int32), axis=1, output_type=tf.int32)
+      times = tf.stack([where, tf.fill(where.shape, cut.shape[1])], axis=1)
+      chosen = tf.nest.map_structure(lambda x: tf.gather(x, times, batch_dims=1), successors)
+      others = self.policy.value_after(*chosen)
+      return tf.concat([tf.where(cut, others[:, :1], value[:, 1:]), others[:, 1:]], axis=1)
+
+    if value.shape[1] <= 2:
+      return value, self.policy.value_after(*successors)
+    few_cuts = tf.reduce_max(tf.reduce_sum(tf.cast(cut, tf.int32), axis=1)) <= 1
+    return value, tf.cond(few_cuts, mostly_known, lambda: self.policy.value_after(*successors))
 
   def _with_targets(self, batch: Batch, output: Output) -> Batch:
     value, next_value = self._values(batch, output)

@@ -85,7 +85,11 @@ def freeze(root: Any, prefixes: Sequence[str]) -> set[int]:
 
 
 def read(variables: Variables) -> dict[str, np.ndarray]:
-  return {path: np.asarray(variable.numpy()) for path, variable in variables.items()}
+  """Copies the values to the host. `Variable.numpy` takes several times as long to dispatch."""
+  return {
+    path: np.array(tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype))
+    for path, variable in variables.items()
+  }
 
 
 def misfits(variables: Variables, values: Mapping[str, np.ndarray]) -> list[str]:

@@ -23,7 +23,7 @@ _PURPOSE = int.from_bytes(b"rply")  # Keeps these draws apart from others of the
 _KINDS = {"uniform": None, "proportional": Proportional, "rank": Ranked}
 
 
-@gin.configurable(denylist=("lanes", "seed"))
+@gin.configurable(denylist=("lanes", "seed", "start_at_top"))
 class Replay:
   """One worker's lanes of a first-in, first-out buffer of steps."""
 
@@ -58,7 +58,7 @@ class Replay:
     require(0 <= alpha <= 4, "Replay.alpha", alpha, "must be from 0 to 4")
     for name, value in {"beta": beta, "final_beta": final_beta, "min_weight": min_weight}.items():
       require(value is None or 0 <= value <= 1, f"Replay.{name}", value, "must be from 0 to 1")
-    self.capacity = capacity
+    self.capacity, self.prioritized = capacity, priority != "uniform"
     self._lanes, self._seed, self._kind, self._alpha = lanes, seed, _KINDS[priority], alpha
     self._betas = (beta, beta if final_beta is None else final_beta)
     self._min_weight, self._start_at_top = min_weight, start_at_top

@@ -1,0 +1,42 @@
+"""Every shipped config, and the kinds of environment that people bring, for a few steps each."""
+
+import math
+
+import pytest
+
+from tests import harness
+from tools import runs
+
+CONFIGS = sorted(f"gin/{path.name}" for path in runs.ROOT.glob("gin/*.gin") if path.stem != "debug")
+SMALL = "gin/debug.gin", "OnPolicy.num_envs = 5", "OnPolicy.unroll = 12"
+ENVIRONMENTS = [
+  ("gin/ppo_gym.gin", "Gym.id = 'Taxi-v4'", "Gym.processes = 1"),
+  ("gin/ppo_gym.gin", "Gym.id = 'Blackjack-v1'", "Run.eager = True"),
+  ("gin/ppo_gym.gin", "Gym.id = 'MountainCarContinuous-v0'", "Head.std = 'predicted'"),
+  ("gin/ppo_gym.gin", "Gym.wrappers = [@ActionRepeat(), @FrameStack()]", "Run.micro_batches = 2"),
+  (
+    "gin/ppo_pendulum.gin",
+    "Pendulum.wrappers = [@FrameStack()]",
+    "Run.precision = 'mixed_bfloat16'",
+  ),
+  ("gin/vtrace_cartpole.gin", "Policy.memory = 4", "VTrace.memory_steps = 4", "Run.eager = True"),
+]
+
+
+def check(run_dir, *arguments):
+  result = harness.train(run_dir, *arguments)
+  assert result["epochs"] == 2 and result["metrics"]["eval/episodes"] == 2
+  assert all(math.isfinite(value) for value in result["metrics"].values())
+  assert harness.signatures(run_dir / "export").keys() == {"serving_default", "sample"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", CONFIGS)
+def test_the_debug_config_layers_over_any_other(tmp_path, monkeypatch, config):
+  monkeypatch.chdir(runs.ROOT)
+  check(tmp_path, config, "gin/debug.gin")
+
+
+@pytest.mark.parametrize("arguments", ENVIRONMENTS, ids=lambda arguments: arguments[1])
+def test_other_spaces_wrappers_and_modes(tmp_path, arguments):
+  check(tmp_path, arguments[0], *SMALL, *arguments[1:])

@@ -1,0 +1,28 @@
+"""Checks that the installed TensorFlow and Keras packages belong together, without importing them."""
+
+import importlib.metadata
+
+from trainer import errors
+
+
+def _minor(name: str) -> str | None:
+  try:
+    return ".".join(importlib.metadata.version(name).split(".")[:2])
+  except importlib.metadata.PackageNotFoundError:
+    return None
+
+
+def check() -> None:
+  """A wrong mix otherwise fails deep inside TensorFlow Probability, or only on several workers."""
+  tensorflow, keras, legacy = _minor("tensorflow"), _minor("keras"), _minor("tf-keras")
+  if not (keras or "").startswith("3."):
+    problem = f"Keras 3, but keras is {keras or 'not installed'}"
+  elif not legacy or tensorflow not in (None, legacy):  # It may go by another name, as on a Mac.
+    problem = (
+      f"a tf-keras that matches tensorflow {tensorflow}, but it is {legacy or 'not installed'}"
+    )
+  else:
+    return
+  raise errors.InputError(
+    f"Lockstep needs {problem}. In a clean environment, run `pip install .` in its checkout."
+  )
