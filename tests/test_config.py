@@ -7,6 +7,7 @@ import gin
 import pytest
 
 from trainer import config
+from trainer.cluster.plan import Plan
 from trainer.config import Config
 from trainer.errors import InputError, PeerLostError
 
@@ -170,6 +171,22 @@ def test_syntax_errors_give_the_place_and_a_hint(tmp_path, text, hint):
   assert message.startswith("--gin_param") and hint in message
 
 
+def test_a_minus_before_a_macro_is_not_dropped(tmp_path):
+  path = write(tmp_path / "a.gin", "limit = 2\nA.a = '-%fine'\nA.b = -%limit\n")
+  assert "line 3: Gin does no arithmetic" in refusal(Config((path,)).check)
+
+
+def test_editing_a_file_does_not_change_a_config_that_has_read_it(tmp_path):
+  write(tmp_path / "inner.gin", "Run.epochs = 10")
+  launched = Config((write(tmp_path / "a.gin", "include 'inner.gin'"),))
+  digest = launched.digest()
+  write(tmp_path / "inner.gin", "Run.epochs = 50")
+  assert Config(launched.files).peek("Run.epochs") == 50
+  (tmp_path / "a.gin").unlink()
+  handed_down = Plan.from_json(Plan("", "", launched, tmp_path).to_json()).config
+  assert (handed_down.digest(), handed_down.peek("Run.epochs")) == (digest, 10)
+
+
 @pytest.mark.parametrize(
   ("data", "cause"),
   [
@@ -196,7 +213,7 @@ def test_includes_are_found_here_then_beside_then_above(tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path / "cwd")
   for folder in (".", "gin", "cwd"):
     write(tmp_path / folder / "gin" / "x.gin", f"A.b = '{folder}'")
-    assert top.peek("A.b") == folder
+    assert Config(top.files).peek("A.b") == folder
 
 
 def test_peek_and_digest_import_nothing():
@@ -324,7 +341,8 @@ def test_building_gives_plain_errors(base):
     toy_outer(TypeError("a bug"))
 
 
-def test_dump_reproduces_the_run_in_another_process_without_tensorflow(base, tmp_path):
+def test_dump_reproduces_the_run_in_another_process_without_tensorflow(base, tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
   build([base], "ToyRun.rate = 1e999", "ToyRun.anything = {'it\\'s\\n': [@toy_idle, %WIDTH]}")
   found = config.bindings()
   assert (found["ToyRun.epochs"], found["ToyRun.jit"]) == ("3", "True")

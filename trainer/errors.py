@@ -20,3 +20,11 @@ class InputError(LockstepError):
 
 class PeerLostError(LockstepError):
   """Another task, or Redis, stopped answering. Unlike its base class, a restart may mend it."""
+
+
+class ProcessLostError(PeerLostError):
+  """A task's own subprocess died or hung. That is a first cause, not another's echo."""
+
+
+class StopRequestedError(Exception):
+  """Unwinds work that was asked to stop."""

@@ -40,7 +40,10 @@ def run(configuration: config.Config, run_dir: pathlib.Path, task: Task) -> int:
     saved = checkpoints.latest()
     lanes = _lanes(settings, runtime, task, saved)
     setup = Setup(settings, run_dir, task, runtime, lanes, Stopwatch(task.report))
-    source = cleanup.enter_context(contextlib.closing(assemble.source(setup)))
+    with contextlib.suppress(errors.StopRequestedError):
+      source = cleanup.enter_context(contextlib.closing(assemble.source(setup)))
+    if task.coordinator.reduce("opening the data", int(task.stop_requested)):
+      return errors.EXIT_PREEMPTED
     task.coordinator.reduce("their data", source.identity, "same")
     return _train(configuration, setup, source, checkpoints, saved)
 
@@ -106,7 +109,7 @@ def _train(
     )
 
   if not epochs.run():
-    logging.info("Saved at step %d. Run the same command again to resume.", epochs.counters.step)
+    logging.info("Saved at step %d.", epochs.counters.step)
     return errors.EXIT_PREEMPTED
   digest = variables.sha256(variables.read(learner.weights))
   task.coordinator.reduce("their final weights", digest, "same")

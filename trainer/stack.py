@@ -1,4 +1,4 @@
-"""Checks that the installed TensorFlow and Keras packages belong together, without importing them."""
+"""Checks, without importing them, that the installed TensorFlow and Keras belong together."""
 
 import importlib.metadata
 

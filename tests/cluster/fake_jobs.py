@@ -35,7 +35,7 @@ def misbehave(run_dir, task):
     raise ZeroDivisionError("the user's mistake")
   if fault == "deadlock":
     time.sleep(1000)
-  for _ in range(40 if fault == "slow" else 0):
+  for _ in range(75 if fault == "slow" else 0):
     task.report("dawdling")
     time.sleep(0.1)
 

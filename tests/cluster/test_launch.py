@@ -77,7 +77,8 @@ def test_one_process_logs_its_stacks_when_stuck_and_yields_to_a_second_ctrl_c(ru
   run.until(lambda: "Counting" in command.text)
   command.send_signal(signal.SIGINT)
   run.until(lambda: "in misbehave" in run.log("worker:0"))
-  time.sleep(0.5)
+  run.until(lambda: "Asked to stop" in command.text)
+  time.sleep(1.1)  # Any sooner, it is taken for the first one again.
   command.send_signal(signal.SIGINT)
   assert command.status() == 1
 
@@ -159,7 +160,7 @@ def test_kills_at_random_moments_lose_no_step(run):
 
 def test_a_deadlock_is_restarted_with_its_stacks_but_a_slow_worker_is_waited_for(run):
   run.fault("worker:1", "slow")
-  command = run.start("--workers=2", "--gin_param=Run.stall_seconds=3", timeout=3)
+  command = run.start("--workers=2", "--gin_param=Run.stall_seconds=6", timeout=6)
   run.until(lambda: run.pids("worker:1").get("phase") == "dawdling")
   with open(run.pids("worker:0")["vitals"], "r+b") as file:
     assert Vitals.attach(file.fileno()).phase == "barrier step"
@@ -167,7 +168,7 @@ def test_a_deadlock_is_restarted_with_its_stacks_but_a_slow_worker_is_waited_for
   run.fault("worker:1", "deadlock")
   run.saved(restarts=1)
   run.finish(command)
-  assert "because worker:1 made no progress for 3 s" in command.text
+  assert "because worker:1 made no progress for 6 s" in command.text
   assert "in misbehave" in run.log("worker:1")
   assert "worker:0 made no progress" not in command.text
 
@@ -247,3 +248,12 @@ def test_actors_and_the_evaluator_come_and_go_and_follow_the_workers(run):
     run.heard(name)
   run.finish(command, workers=1)
   assert all(run.read(f"stopped {name}") for name in names)
+
+
+def test_a_users_own_trainer_module_does_not_take_the_place_of_ours(run, tmp_path):
+  (tmp_path / "trainer.py").write_text("raise SystemExit('the wrong trainer')")
+  command = run.start(
+    "--workers=2", program=(sys.executable, "-P", "-m", "tests.cluster.fake_jobs")
+  )
+  run.saved()
+  assert run.finish(command)["restarts"] == 0

@@ -8,6 +8,7 @@ import signal
 import sys
 
 import kubernetes_validate
+import pytest
 import yaml
 
 from trainer import main
@@ -60,7 +61,8 @@ def test_the_tfjob_has_valid_flags_and_the_operators_tf_config_is_understood():
   assert (layout.chief, layout.index, len(layout.workers)) == ("chief:0", 2, 3)
 
 
-def test_the_slurm_script_saves_and_requeues_when_every_process_is_signalled(run, tmp_path):
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_the_slurm_script_saves_and_requeues_unless_it_is_cancelled(run, tmp_path, cancelled):
   python = shlex.quote(sys.executable)
   programs = {
     "srun": SRUN,
@@ -81,7 +83,10 @@ def test_the_slurm_script_saves_and_requeues_when_every_process_is_signalled(run
   with holder:
     job = run.start("--actors=1", environ=environ, program=["bash", TOOLS / "train.sbatch"])
     run.heard("actor:0")
-    job.signal_group(signal.SIGTERM)
+    if cancelled:
+      job.signal_group(signal.SIGTERM)
+    else:
+      os.kill(run.pids("worker:1")["parent"], signal.SIGTERM)
     assert job.status() == 75
   assert run.read("stopped worker:0")["step"] == run.read("stopped worker:1")["step"]
-  assert "scontrol requeue 17" in job.text
+  assert ("scontrol requeue 17" in job.text) != cancelled

@@ -19,12 +19,12 @@ def start_both(run, url, *flags, **options):
 
 @pytest.mark.parametrize("lost", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_killed_task_is_named_and_the_run_goes_on_when_it_returns(run, redis_server, lost):
-  tasks = start_both(run, redis_server.url, timeout=8)
+  tasks = start_both(run, redis_server.url, timeout=20)
   before = run.saved()
   tasks[lost].kill()
   run.until(lambda: f"No sign of life from {NAMES[lost]}" in tasks[1 - lost].text)
   assert not tasks[lost].group()  # The child ended with its parent.
-  tasks[lost] = run.start_task(NAMES[lost], redis_server.url, timeout=8)
+  tasks[lost] = run.start_task(NAMES[lost], redis_server.url, timeout=20)
   assert run.saved(restarts=1)["step"] > before["step"]
   run.finish(*tasks)
   redis_server.stop()

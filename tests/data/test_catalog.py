@@ -28,6 +28,7 @@ def resolve(tmp_path):
 def sharded(tmp_path, monkeypatch):
   """One episode of 1,000 steps, in four shards of one chunk each."""
   monkeypatch.setattr(store, "SHARD_BYTES", 1)
+  monkeypatch.setattr("trainer.data.writer.CHUNK_STEPS", 256)
   with RolloutWriter(tmp_path / "data") as out:
     out.add_episode(np.arange(1001), np.arange(1000), terminated=True)
   return tmp_path / "data"

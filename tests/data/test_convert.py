@@ -113,7 +113,7 @@ def test_free_space_is_checked_first_and_again_from_a_sample(tmp_path, monkeypat
 
 def test_memory_does_not_grow_with_the_source(tmp_path):
   peaks = []
-  for steps in (5_000, 50_000):
+  for steps in (20_000, 200_000):
     path = save(tmp_path / f"{steps}.npz", steps, width=64, length=steps)
     tracemalloc.start()
     resolve(path, tmp_path / "cache")

@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing import event_accumulator
 
@@ -176,3 +177,13 @@ def test_a_run_of_the_first_format_resumes_and_its_export_serves(tmp_path, monke
   result = harness.train(run_dir, str(run_dir / "config.gin"), "Run.epochs = 2")
   assert runs.rows(run_dir)[:2] == before and result["step"] == 2 * before[1]["step"]
   assert result["metrics"]["replay/added"] == result["metrics"]["train/environment_steps"]
+
+
+def test_a_conversion_yields_to_a_request_to_stop_and_is_finished_later(tmp_path):
+  steps = np.arange(3000.0)[:, None]
+  np.savez(tmp_path / "steps.npz", observations=steps, actions=steps, terminals=steps % 10 == 9)
+  arguments = *harness.IMITATION, harness.paths(tmp_path / "steps.npz"), "Run.epochs = 0"
+  arguments += (f"Records.cache_dir = {str(tmp_path / 'cache')!r}",)
+  assert harness.run(tmp_path / "run", *arguments, task=harness.stopping_task("convert", 50)) == 75
+  assert not list(tmp_path.glob("cache/*/manifest.json"))
+  assert harness.train(tmp_path / "run", *arguments)["metrics"]["validation/count"] == 150

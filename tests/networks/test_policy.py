@@ -214,3 +214,11 @@ def test_networks_that_do_not_fit_are_refused(bindings, message):
   gin.parse_config(f"import tests.plugins\nPolicy.network = @fixed_model\n{bindings}")
   with pytest.raises(trainer.InputError, match=message):
     trainer.Policy(SMALL)
+
+
+def test_a_stack_of_grey_frames_is_read_channels_first():
+  frames = np.random.default_rng(0).integers(256, size=[1, 4, 6, 8], dtype=np.uint8)
+  prepared = trainer.Inputs(Spec({"observation": Field((4, 6, 8), "uint8")}))(
+    {"observation": tf.constant(frames)}
+  )
+  np.testing.assert_allclose(prepared, frames.transpose(0, 2, 3, 1) / 255 - 0.5, atol=1e-6)

@@ -18,7 +18,10 @@ password=$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')
 export REDIS_URL="redis://:$password@$SLURMD_NODENAME:$port"
 
 # Slurm may signal every process of the job. This script and Redis must last until the save is done.
-trap : TERM
+# The warning before the time limit reaches only the tasks. A signal here is scancel, or a
+# pre-emption that Slurm requeues by itself.
+signalled=
+trap signalled=1 TERM
 env --block-signal=TERM,INT redis-server - <<EOF &
 port $port
 bind ${REDIS_BIND:-0.0.0.0}
@@ -34,7 +37,7 @@ srun --distribution=block --kill-on-bad-exit=0 --wait=0 \
   --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" lockstep train "$@"
 status=$?
 
-if [ $status -eq 75 ]; then
+if [ $status -eq 75 ] && [ -z "$signalled" ]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status

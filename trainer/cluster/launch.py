@@ -69,7 +69,7 @@ def _already_finished(plan: Plan) -> Outcome:
 
 def _run_all_tasks(plan: Plan, vitals: Vitals, announce: bool) -> Outcome:
   alone = len(plan.layout.names) == 1
-  with run_directory.lock(plan.run_dir):
+  with run_directory.lock(plan.run_dir, "run", plan.timeout_seconds):
     log = logs.start(plan.run_dir, plan.layout.name if alone else "launcher")
     if announce:
       logging.info("Run directory: %s", plan.run_dir)
@@ -89,8 +89,8 @@ def _run_one_task(plan: Plan, vitals: Vitals) -> Outcome:
     failure = Outcome.of_error(error, layout.name)
   with contextlib.ExitStack() as locks:
     if layout.name == layout.chief:
-      locks.enter_context(run_directory.lock(plan.run_dir))
-    locks.enter_context(run_directory.lock(plan.run_dir, layout.name))
+      locks.enter_context(run_directory.lock(plan.run_dir, "run", plan.timeout_seconds))
+    locks.enter_context(run_directory.lock(plan.run_dir, layout.name, plan.timeout_seconds))
     logs.start(plan.run_dir, layout.name)
     plan = dataclasses.replace(plan, run=_run_name(plan))
     return supervisor.Supervisor(plan, vitals, failure).run()

@@ -57,7 +57,8 @@ class Plan:
   @classmethod
   def from_json(cls, text: str) -> Self:
     fields = json.loads(text)
-    fields["config"] = Config(**{key: tuple(value) for key, value in fields["config"].items()})
+    config = fields["config"]
+    fields["config"] = Config(tuple(config["files"]), tuple(config["params"]), config["texts"])
     fields["run_dir"] = pathlib.Path(fields["run_dir"])
     fields["layout"] = Layout(**fields["layout"])
     return cls(**fields)

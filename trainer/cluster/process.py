@@ -22,6 +22,10 @@ POLL_SECONDS = 0.1
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _VARIABLE = "LOCKSTEP_PLAN"
+_START = (
+  "import runpy, sys; sys.path.insert(0, sys.argv[3]); "
+  "runpy.run_module(sys.argv[1], None, '__main__')"
+)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -131,14 +135,19 @@ class Child(Process):
     self.vitals.report("starting")
     self.vitals_path = f"/proc/{os.getpid()}/fd/{descriptor}"
     self.name = plan.layout.name
-    # Other users can read a command line but not an environment. The name is there only for ps.
-    handed_down = {_VARIABLE: json.dumps([plan.to_json(), descriptor, sys.path], default=str)}
-    super().__init__(
-      [sys.executable, "-m", module, self.name],
-      env={**(environ or {}), **os.environ, **handed_down},
-      pass_fds=[descriptor],
-      stdin=subprocess.DEVNULL,
-    )
+    # Not `-m`, under which a user's own trainer.py in the working directory would be run.
+    home = os.path.dirname(os.path.dirname(errors.__file__))
+    command = [sys.executable, "-P", "-c", _START, module, self.name, home]
+    # The plan may hold a password, and other users can read a command line.
+    with _memory_file() as orders:
+      orders.write(json.dumps([plan.to_json(), descriptor, sys.path], default=str).encode())
+      orders.seek(0)
+      super().__init__(
+        command,
+        env={**(environ or {}), **os.environ, _VARIABLE: str(orders.fileno())},
+        pass_fds=[descriptor, orders.fileno()],
+        stdin=subprocess.DEVNULL,
+      )
 
   def outcome(self) -> Outcome | None:
     """Returns None while it runs. One that died without a word is lost."""
@@ -157,7 +166,8 @@ def _memory_file() -> Any:
 
 def run_as_child(play: Callable[[Plan, Vitals], Outcome]) -> NoReturn:
   """The other end of `Child`: plays the part that the parent handed down, and exits."""
-  text, descriptor, sys.path[:] = json.loads(os.environ.pop(_VARIABLE))
+  with open(int(os.environ.pop(_VARIABLE)), "rb") as orders:
+    text, descriptor, sys.path[:] = json.load(orders)
   plan, vitals = Plan.from_json(text), Vitals.attach(descriptor)
   os.close(descriptor)
   stop_on_signals(vitals)

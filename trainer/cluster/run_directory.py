@@ -53,8 +53,11 @@ def file_name(task: str) -> str:
 
 
 @contextlib.contextmanager
-def lock(run_dir: pathlib.Path, name: str = "run") -> Iterator[None]:
+def lock(run_dir: pathlib.Path, name: str = "run", patience: float = 0.0) -> Iterator[None]:
   """Holds the whole run, or one task's place in it. The system frees a dead process's lock.
+
+  A network file system frees a dead machine's only when its lease ends, so a lock that is held from
+  another host is waited for, for `patience` seconds.
 
   Raises:
     InputError: if a live process holds it.
@@ -63,8 +66,9 @@ def lock(run_dir: pathlib.Path, name: str = "run") -> Iterator[None]:
   try:
     deadline = time.monotonic() + _LOCK_WAIT_SECONDS
     while not _try_lock(descriptor, run_dir):
-      if time.monotonic() > deadline:
-        holder = os.pread(descriptor, 300, 0).decode(errors="replace") or "another process"
+      holder = os.pread(descriptor, 300, 0).decode(errors="replace") or "another process"
+      remote = " on " in holder and not holder.endswith(f" on {socket.gethostname()}")
+      if time.monotonic() > deadline + remote * patience:
         raise errors.InputError(
           f"{run_dir} is in use by a live run ({holder}). Stop that, or give another --run_dir."
         )

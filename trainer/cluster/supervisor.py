@@ -114,10 +114,8 @@ class Supervisor:
       if not outcome and self._child.frozen_seconds() > plan.timeout_seconds:
         outcome = self._lost(f"was frozen for {plan.timeout_seconds:g} s (Run.timeout_seconds)")
       elif not outcome and stalled > plan.stall_seconds:
-        self._child.popen.send_signal(child.STACKS_SIGNAL)
-        time.sleep(0.3)
         outcome = self._lost(
-          f"made no progress for {plan.stall_seconds:g} s (Run.stall_seconds; see its log's stacks)"
+          f"made no progress for {plan.stall_seconds:g} s (Run.stall_seconds; see the logs' stacks)"
         )
       self._vitals.saves = self._earlier_saves + vitals.saves
       if outcome:
@@ -132,6 +130,10 @@ class Supervisor:
     if not self._child:
       return
     outcome = outcome or self._child.outcome()
+    # Workers in a collective all stand still with the one that is stuck, so each shows its stacks.
+    if self._lasted("stall", True) > self._plan.stall_seconds / 2:
+      self._child.popen.send_signal(child.STACKS_SIGNAL)
+      time.sleep(0.3)
     self._child.kill()
     outcome = self._child.vitals.outcome or outcome
     self._earlier_saves = self._vitals.saves = self._earlier_saves + self._child.vitals.saves

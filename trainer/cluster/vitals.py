@@ -50,7 +50,8 @@ class Outcome:
     """Tells our own errors, which need no traceback, from lost peers and from all the rest."""
     if isinstance(error, errors.LockstepError):
       lost = isinstance(error, errors.PeerLostError)
-      return cls(error.exit_status, str(error)[:_MESSAGE_CHARACTERS], task, lost, echo=lost)
+      echo = lost and not isinstance(error, errors.ProcessLostError)
+      return cls(error.exit_status, str(error)[:_MESSAGE_CHARACTERS], task, lost, echo)
     text = "".join(traceback.format_exception(error)).rstrip()[-_MESSAGE_CHARACTERS:]
     lost = _is_connection_error(error)
     return cls(errors.EXIT_FAILED, text, task, lost, echo=lost)

@@ -49,10 +49,14 @@ _loaded = _Loaded()
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-  """Gin files and single bindings. Later ones override earlier ones, and `params` come last."""
+  """Gin files and single bindings. Later ones override earlier ones, and `params` come last.
+
+  Each file is read once, into `texts`, so that editing it does not change a run under way.
+  """
 
   files: tuple[str, ...] = ()
   params: tuple[str, ...] = ()
+  texts: dict[str, list[str]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
   def check(self) -> None:
     """Raises InputError for a missing file or bad syntax. Imports nothing."""
@@ -90,7 +94,7 @@ class Config:
       _loaded.texts[key] = _bind(binding, macros)
 
   def _read(self) -> reading.Statements:
-    return reading.read(self.files, self.params)
+    return reading.read(self.files, self.params, self.texts)
 
 
 def check_all_used(params_only: bool = False) -> None:

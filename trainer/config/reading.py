@@ -83,8 +83,10 @@ class Statements:
     bindings: all of them, the overridden ones too.
     imports: where each module is first imported.
     folders: where to look for those modules.
+    texts: the path and text of each file that has been asked for, here or by an earlier reading.
   """
 
+  texts: dict[str, list[str]]
   bindings: list[Binding] = dataclasses.field(default_factory=list)
   imports: dict[str, str] = dataclasses.field(default_factory=dict)
   folders: list[str] = dataclasses.field(default_factory=list)
@@ -94,11 +96,11 @@ class Statements:
     return {b.key: b.value for b in self.bindings if not b.parameter}
 
 
-def read(files: Sequence[str], params: Sequence[str]) -> Statements:
+def read(files: Sequence[str], params: Sequence[str], texts: dict[str, list[str]]) -> Statements:
   """Parses the files with their includes, then the parameters."""
-  statements = Statements(folders=[os.getcwd()])
+  statements = Statements(texts, folders=[os.getcwd()])
   for name in files:
-    _add_file(statements, _find(name, "--gin_file", None), ())
+    _add_file(statements, name, "--gin_file", ())
   for param in params:
     _add_text(statements, _tidy(param), PARAMETER, ())
   return statements
@@ -124,12 +126,18 @@ def _find(name: str, place: str, includer: pathlib.Path | None) -> pathlib.Path:
   raise InputError(f"{place}: there is no Gin file '{base}' in '{folder or '.'}'.{hint}")
 
 
-def _add_file(statements: Statements, path: pathlib.Path, trail: tuple[pathlib.Path, ...]) -> None:
+def _add_file(
+  statements: Statements, name: str, place: str, trail: tuple[pathlib.Path, ...]
+) -> None:
+  includer = trail[-1] if trail else None
+  if (request := f"{name} from {includer}") not in statements.texts:
+    found = _find(name, place, includer)
+    statements.texts[request] = [str(found), _decode(found)]
+  path, text = pathlib.Path(statements.texts[request][0]), statements.texts[request][1]
   real = path.resolve()
   if real in trail:
     circle = " -> ".join(p.name for p in (*trail, real))
     raise InputError(f"{path}: Gin files include each other in a circle: {circle}.")
-  text = _decode(path)
   version = re.match(re.escape(FORMAT_COMMENT) + r"(\d+)", text)
   if version and int(version[1]) > FORMAT_VERSION:
     raise InputError(f"{path} has format {version[1]}, from a newer Lockstep. Upgrade to read it.")
@@ -175,7 +183,7 @@ def _add_text(
       scope, name, parameter, value, _ = statement
       statements.bindings.append(Binding(scope, name, parameter, value, source, line))
     elif isinstance(statement, config_parser.IncludeStatement):
-      _add_file(statements, _find(statement.filename, place, trail[-1] if trail else None), trail)
+      _add_file(statements, statement.filename, place, trail)
     elif isinstance(statement, config_parser.ImportStatement):
       if statement.module.startswith("__gin__"):
         raise InputError(
@@ -196,6 +204,11 @@ class _Unresolved(config_parser.ParserDelegate):
 
 def _parse(text: str, source: str) -> Iterator[Any]:
   first = 1
+  # Gin's parser takes a minus before a macro or a reference, and drops it.
+  bare = re.sub(_STRING, lambda found: "\n" * found[0].count("\n"), text)
+  if minus := re.search(r"-\s*[%@]", bare):
+    place = _place(source, bare.count("\n", 0, minus.start()) + 1)
+    raise InputError(f"{place}: Gin does no arithmetic, so it cannot negate that. Write the value.")
   try:
     parser = config_parser.ConfigParser(text, _Unresolved())
     for statement in parser:

@@ -71,7 +71,7 @@ def check_agreement(named: Sequence[tuple[str, specs.Fields]]) -> None:
         raise InputError(
           f"Datasets that are read together must have the same fields, but {path} is {ours} in "
           f"{name} and {theirs} in {other_name}. Leave one out, or choose the fields that they "
-          "share with Records.observation and Records.action."
+          "share with Records.observation and Records.action, or with Records.field_map."
         )
 
 

@@ -96,7 +96,7 @@ class Plan:
     self._sequences = -(-chunks.index["steps"].astype(np.int64) // length)
     self._total = int(self._sequences.sum())
     self.batches = -(-self._total // batch_size)
-    windows = int(np.ceil(chunks.index["length"].sum() / window_bytes))
+    windows = max(1, int(np.ceil(chunks.index["length"].sum() / window_bytes)))
     self.window_batches = -(-self.batches // windows)
     self._order: tuple[int, np.ndarray, np.ndarray] | None = None
 

@@ -49,6 +49,11 @@ class Field:
     return self.dtype == "uint8" and len(self.shape) >= 3
 
   @property
+  def is_planar(self) -> bool:
+    """Whether a picture is [planes, height, width], as a stack of grey frames is."""
+    return self.is_picture and self.shape[-3] <= 4 < self.shape[-1]
+
+  @property
   def for_training(self) -> "Field":
     """The field as an algorithm gets it: in float32, if it is stored as any kind of float."""
     return dataclasses.replace(self, dtype="float32") if self.dtype.startswith("float") else self

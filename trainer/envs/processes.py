@@ -95,7 +95,7 @@ class _Child:
         raise self._death()
       if waited >= self.timeout_seconds:
         self._process.kill()
-        raise errors.PeerLostError(
+        raise errors.ProcessLostError(
           f"{self._who} gave no answer within Gym.timeout_seconds = {self.timeout_seconds}."
         )
     try:
@@ -120,7 +120,7 @@ class _Child:
   def _death(self) -> errors.LockstepError:
     status = self.reap()
     how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
-    return errors.PeerLostError(f"{self._who} {how}.")
+    return errors.ProcessLostError(f"{self._who} {how}.")
 
 
 class SpreadCopies(base.Batched):

@@ -24,10 +24,6 @@ from trainer.loop.tally import Tally
 _NOT_TRAINING = ("validate", "evaluate", "checkpoint", "other")
 
 
-class StopRequestedError(Exception):
-  """Raised on all workers at the same point, once they have agreed to stop."""
-
-
 class Scorer(Protocol):
   def score(self, epoch: int, step: int, last: bool, journal: Journal | None) -> dict[str, float]:
     """The `eval/` figures at the end of an epoch, if any are due. All workers call it together."""
@@ -111,7 +107,7 @@ class Epochs:
           self._train(profiler)
         self._end_epoch()
       return True
-    except StopRequestedError:
+    except errors.StopRequestedError:  # All workers have agreed, at the same point.
       self._save()
       return False
     finally:
@@ -131,7 +127,7 @@ class Epochs:
     with self._phase("wait"):
       wishes = self._task.coordinator.reduce(stage, wishes)
     if wishes["stop"]:
-      raise StopRequestedError
+      raise errors.StopRequestedError
     if wishes["save"] and may_save:
       self._save()
 

@@ -76,11 +76,16 @@ class Records(Source):
       catalog.resolve,
       options=catalog.ImportOptions(observation, action, field_map, skip_damaged),
       cache_dir=cache_dir,
-      progress=lambda: setup.task.report("convert"),
+      progress=self._converting,
     )
     training = resolve(paths)
     if validation_paths:
-      held_out = resolve(validation_paths, setting="Records.validation_paths")
+      resolve = functools.partial(resolve, validation_paths, setting="Records.validation_paths")
+      held_out = resolve(split="validation") or resolve()
+      if both := {d.path for d in held_out} & {d.path for d in training}:
+        logging.warning(
+          "Records.paths takes in %s too, so validation is on training data.", min(both)
+        )
     else:
       held_out = resolve(paths, split="validation") if share else []
     self._datasets = training + held_out
@@ -153,6 +158,11 @@ class Records(Source):
   def close(self) -> None:
     self._stacks = self._validation_stacks = None
 
+  def _converting(self) -> None:
+    self._setup.task.report("convert")
+    if self._setup.task.stop_requested:  # The conversion will resume.
+      raise errors.StopRequestedError
+
   def _order(self) -> list[Any]:
     """All that decides which steps a position in a pass stands for."""
     plan = self._pipeline.plan
@@ -215,7 +225,11 @@ def _spec(training: list[Dataset], held_out: list[Dataset]) -> specs.Spec:
       )
   statistics = merge_statistics([dataset.statistics for dataset in training])
   for path, field in specs.under(fields, specs.ACTION).items():
-    if path in statistics and np.dtype(field.dtype).kind in "biu" and not field.classes:
+    if (
+      path in statistics
+      and np.dtype(field.dtype).kind in "biu"
+      and not (field.classes or field.low)
+    ):
       seen = merge_statistics([d.statistics[path] for d in training + held_out])
       if seen.minimum.min() >= 0 and seen.maximum.max() < _MAX_INFERRED_CLASSES:
         mask = fields.get(specs.mask_of(path))

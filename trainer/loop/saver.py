@@ -97,11 +97,16 @@ class Checkpoints:
     if name == self._last:
       return
     partial = self._directory / f"{_PARTIAL}{task.generation}-{name}"
+    contents = {f"chunk-{chunk}.npz": make for chunk, make in saved.chunks.items()}
+    if saved.arrays:
+      contents[f"worker-{task.rank}.npz"] = lambda: saved.arrays
+    if task.is_chief:
+      contents[checkpoint.VARIABLES] = variables
     try:
       with durable.writing(f"the checkpoint {self._directory / name}"):
         task.check_current()
         partial.mkdir(exist_ok=True)
-        mine = self._write_part(partial, variables, saved)
+        mine = self._write_part(partial, contents)
         files = dict(task.coordinator.reduce("save", list(mine.items()), "join"))
         if task.is_chief:
           manifest = checkpoint.seal({"files": files, "state": state})
@@ -114,7 +119,11 @@ class Checkpoints:
           task.saved()
     except errors.LockstepError:
       task.check_current()
-      shutil.rmtree(partial, ignore_errors=True)
+      # Only its own, or a peer that is still writing would fail too, and hide this cause.
+      for own in contents:
+        (partial / own).unlink(missing_ok=True)
+      if task.workers == 1:
+        shutil.rmtree(partial, ignore_errors=True)
       raise
     task.coordinator.barrier("commit")
     self._last, self._last_files = name, files
@@ -123,13 +132,8 @@ class Checkpoints:
       self._retire()
 
   def _write_part(
-    self, partial: pathlib.Path, variables: Callable[[], Arrays], saved: Saved
+    self, partial: pathlib.Path, contents: dict[str, Callable[[], Arrays]]
   ) -> dict[str, str]:
-    contents = {f"chunk-{name}.npz": make for name, make in saved.chunks.items()}
-    if saved.arrays:
-      contents[f"worker-{self._task.rank}.npz"] = lambda: saved.arrays
-    if self._task.is_chief:
-      contents[checkpoint.VARIABLES] = variables
     files = {}
     for name, make in contents.items():
       self._task.report("checkpoint")

@@ -38,6 +38,8 @@ def augment(
   flat = specs.flatten(observation, specs.OBSERVATION)
   for path in sorted(flat):
     if context.training and spec.fields[path].is_picture:
+      pictures = flat[path][..., None] if spec.fields[path].is_planar else flat[path]
       for augmentation in augmentations:
-        flat[path] = augmentation(flat[path], context)
+        pictures = augmentation(pictures, context)
+      flat[path] = tf.reshape(pictures, flat[path].shape)
   return specs.part(flat, specs.OBSERVATION)

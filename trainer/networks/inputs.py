@@ -96,7 +96,7 @@ class Inputs(tf.Module):
   def _prepare(self, path: str, value: tf.Tensor) -> tf.Tensor:
     field = self._fields[path]
     if field.is_picture:
-      return self._picture(value)
+      return self._picture(value[..., None] if field.is_planar else value)
     if field.classes:
       hot = tf.one_hot(tf.cast(value, tf.int32), max(field.classes))
       return tf.reshape(hot, [-1, field.size * max(field.classes)])

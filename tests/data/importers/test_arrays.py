@@ -88,3 +88,44 @@ def test_huge_steps_are_refused_unread(tmp_path, load):
     file["actions"] = [0, 1]
   with pytest.raises(InputError, match="over the limit of 256 MiB"):
     load(tmp_path)
+
+
+SIX = {"obs": np.arange(6.0)[:, None], "actions": np.arange(1.0, 7)[:, None]}
+ENDS, TRUE_END = np.array([0, 0, 1, 0, 0, 1]), np.array([0, 0, 0, 0, 0, 1])
+
+
+@pytest.mark.parametrize(
+  "flags",
+  [
+    {"dones": ENDS, "timeouts": ENDS - TRUE_END},
+    {"dones": ENDS, "terminals": TRUE_END},
+    {"eps_id": np.repeat([7, 8], 3), "terminateds": TRUE_END},
+  ],
+)
+def test_other_libraries_ways_of_telling_a_time_limit_from_an_end(tmp_path, load, flags):
+  np.savez(tmp_path / "a.npz", **SIX, **flags)
+  (tmp_path / "model.zip").write_bytes(b"PK\x03\x04")
+  dataset = load(str(tmp_path))
+  assert (dataset.episodes, dataset.terminated, dataset.truncated) == (2, 1, 1)
+
+
+def test_no_marks_get_a_warning_and_a_nan_after_the_end_is_filler(tmp_path, load, caplog):
+  np.savez(tmp_path / "a.npz", **SIX)
+  assert load(str(tmp_path / "a.npz")).episodes == 1 and "mark episodes" in caplog.text
+  after = np.where(TRUE_END[:, None], np.nan, SIX["obs"] + 1)
+  np.savez(tmp_path / "b.npz", **SIX, next_obs=after, terminal=TRUE_END)
+  assert load(str(tmp_path / "b.npz")).terminated == 1
+
+
+@pytest.mark.parametrize(
+  "arrays, message",
+  [
+    ({"actions": SIX["obs"], "discount": np.ones(6)}, "action that led to its observation"),
+    ({"terminated": np.array(["False"] * 6)}, "not text"),
+    ({"next_obs": np.zeros([6, 2])}, "next_observation has shape"),
+  ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, load, arrays, message):
+  np.savez(tmp_path / "a.npz", **SIX | arrays)
+  with pytest.raises(InputError, match=message):
+    load(str(tmp_path / "a.npz"))

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from absl import logging
 
 from trainer.data import rows, specs, tfrecord
 from trainer.data.importers import containers, episodes, field_map, source
 from trainer.data.writer import RolloutWriter
 from trainer.errors import InputError
+
+_BOUNDARIES = (*episodes.FLAGS, "episode_id", episodes.NEXT)
 
 
 class Arrays(source.Source):
@@ -41,6 +44,7 @@ class Arrays(source.Source):
           f"{path} has no arrays named observations and actions. It has:{listed or ' none'}\n"
           + field_map.suggestion(arrays)
         )
+      _refuse_shifted(arrays, mapped, path)
       for key in sorted(arrays.keys() - mapped.values()):
         per_step = arrays[key].shape[0] == arrays[actions[0]].shape[0]
         if per_step and rows.is_number(arrays[key].dtype) and not specs.is_under(key, "metadata"):
@@ -60,6 +64,14 @@ class Arrays(source.Source):
       lengths = ", ".join(f"{entries[name]['key']} has {a.shape[0]}" for name, a in used.items())
       raise InputError(f"{path}: each array needs one row a step, but {lengths}.")
     stride = containers.stride(used.values(), path)
+    guessed = self.options.field_map is None
+    if guessed and not any(name in used or specs.under(used, name) for name in _BOUNDARIES):
+      logging.warning(
+        "Nothing in %s is known to mark episodes, so its %d rows are one. If that is wrong, set "
+        "Records.field_map.",
+        *(path, count),
+      )
+    any_end = guessed and entries.get("terminated", {}).get("key") in field_map.DONE
 
     def take(name: str, first: int, stop: int) -> np.ndarray:
       values = containers.plain(used[name][first:stop])
@@ -74,8 +86,23 @@ class Arrays(source.Source):
     for first in range(start, count, stride):
       stop = min(first + stride, count)
       block = {name: take(name, first, stop) for name in used}
+      if any_end and "truncated" in block:
+        block["terminated"] = np.logical_and(block["terminated"], block["truncated"] == 0)
       yield first, block, stop / count
     if has_final and start < count:
       final = {name: take(name, count, count + 1) for name in observed}
       last = {name: values[-1:] for name, values in block.items()}
       yield count, {**last, **final, "is_first": [False], "is_last": [True]}, 1.0
+
+
+def _refuse_shifted(arrays: Mapping[str, Any], mapped: Mapping[str, str], path: str) -> None:
+  """Dreamer and ExORL store each action with the observation that it led to, after a filler row."""
+  firsts = [
+    arrays[key][:1] for name, key in mapped.items() if name.startswith(("action", "reward"))
+  ]
+  if {"discount", "is_terminal"} & arrays.keys() and not any(map(np.any, firsts)):
+    raise InputError(
+      f"{path} begins with an action of zeros and has Dreamer's names, so each row seems to hold "
+      "the action that led to its observation. Write it with RolloutWriter, dropping the first "
+      "action and reward. If the rows are right, say so with Records.field_map."
+    )

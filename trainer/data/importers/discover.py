@@ -119,7 +119,7 @@ def _identify(path: str, depth: int) -> Iterator[_Found]:
 
 def _identify_file(path: str) -> Iterator[_Found]:
   directory, name = os.path.split(path)
-  if name.endswith(".spec") or ".tfevents." in name:
+  if name.endswith((".spec", ".zip")) or ".tfevents." in name:
     return
   if not files.is_url(path) and os.path.exists(path) and not os.path.isfile(path):
     return  # Reading a pipe or a device might never end.

@@ -56,6 +56,7 @@ def write(blocks: Iterable[tuple[int, Block, float]], writer: RolloutWriter) -> 
   last: Block = {}  # The row before, as a block. Only the next row tells how its episode ends.
   for number, block, fraction in blocks:
     count = len(next(iter(block.values())))
+    _check(block)
     block = {**block, **{f: np.asarray(block.get(f, np.zeros(count)), bool) for f in FLAGS}}
     starts = np.ones(count, bool)
     starts[1:] = _breaks(_rows(block, 0, count - 1), _rows(block, 1, count))
@@ -76,6 +77,18 @@ def write(blocks: Iterable[tuple[int, Block, float]], writer: RolloutWriter) -> 
     expected = number + count
     yield Mark(fraction)
   _end(episode, last)
+
+
+def _check(block: Block) -> None:
+  for flag in block.keys() & FLAGS:
+    if np.asarray(block[flag]).dtype.kind not in "biuf":
+      raise InputError(f"Records.field_map: {flag} must be numbers or booleans, not text.")
+  for path, promised in specs.under(block, NEXT).items():
+    if promised.shape[1:] != (shape := block[path.removeprefix("next_")].shape[1:]):
+      raise InputError(
+        f"Records.field_map: {path} has shape {promised.shape[1:]}, but the observation has "
+        f"{shape}. Give a map that leaves it out."
+      )
 
 
 def _rows(block: Block, first: int, stop: int) -> Block:
@@ -99,4 +112,10 @@ def _breaks(before: Block, after: Block) -> np.ndarray:
 def _end(episode: EpisodeWriter, last: Block) -> None:
   if last:
     final = observation_at(last, 0, specs.OBSERVATION if last["is_last"][0] else NEXT)
-    episode.end(final, bool(last["terminated"][0]))
+    terminated, arrays = (
+      bool(last["terminated"][0]),
+      map(np.asarray, specs.flatten(final, "").values()),
+    )
+    if terminated and any(a.dtype.kind == "f" and np.isnan(a).any() for a in arrays):
+      final = None  # A filler: nothing follows a true end.
+    episode.end(final, terminated)

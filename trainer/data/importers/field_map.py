@@ -3,32 +3,44 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from trainer.data import rows, specs
 from trainer.data.importers import episodes
 from trainer.errors import InputError
 
 _NESTED = (specs.OBSERVATION, specs.ACTION, episodes.NEXT, "extra")
 
+DONE = ("dones", "done")  # Any end: a true one, unless another flag tells the two kinds apart.
 # What people call each part, the likeliest name first.
 _NAMES = {
   specs.OBSERVATION: ("observations", "observation", "obs", "states", "state"),
   specs.ACTION: ("actions", "action", "acts", "act"),
-  episodes.NEXT: ("next_observations", "next_observation", "next_obs", "next_states"),
-  "reward": ("rewards", "reward", "rews"),
-  "terminated": ("terminals", "terminations", "terminated", "is_terminal", "dones", "done"),
-  "truncated": ("timeouts", "truncations", "truncated", "timeout"),
+  episodes.NEXT: ("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
+  "reward": ("rewards", "reward", "rews", "rew"),
+  "terminated": (
+    "terminals",
+    "terminal",
+    "terminations",
+    "terminated",
+    "terminateds",
+    "is_terminal",
+    *DONE,
+  ),
+  "truncated": ("timeouts", "truncations", "truncated", "truncateds", "timeout", *DONE),
   "is_first": ("is_first", "episode_starts"),
   "is_last": ("is_last",),
-  "episode_id": ("episode_id", "episode_ids", "episode"),
+  "episode_id": ("episode_id", "episode_ids", "episode", "eps_id"),
 }
 
 
 def guess(keys: Collection[str]) -> dict[str, str]:
   """The map that the usual names imply."""
-  guessed = {}
+  guessed: dict[str, str] = {}
   for root, names in _NAMES.items():
     for name in names:
       matches = [k for k in keys if k == name or (root in _NESTED and specs.is_under(k, name))]
+      matches = [key for key in matches if key not in guessed.values()]
       guessed.update({root + key[len(name) :]: key for key in matches})
       if matches:
         break
@@ -68,7 +80,7 @@ def entries(
       raise InputError(f"{where}: the shape {shape!r} should be a list of positive integers.")
     if dtype != "string" and not (isinstance(dtype, str) and rows.is_number(dtype)):
       raise InputError(f"{where}: the dtype {dtype!r} should be a name such as 'float32'.")
-    result[name] = entry
+    result[name] = entry if dtype == "string" else entry | {"dtype": np.dtype(dtype).name}
   for root in _NESTED:
     below = specs.under(result, root)
     if root in below and len(below) > 1:
