@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
 import trainer
@@ -130,3 +131,42 @@ def test_kitchen_generalises_to_an_episode_that_it_has_not_seen(tmp_path, shared
     )
   print("error relative to predicting the mean:", np.round(ratios, 3), np.mean(ratios))
   assert np.mean(ratios) <= (0.25 if len(folds) == 4 else 0.41)  # Ridge regression gets 0.41.
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_an_rlds_validation_split_is_used_when_its_files_are_there(tmp_path, shared_data, named):
+  source, copy = shared_data / "rlds/bridge_dataset/1.0.0", tmp_path / "bridge"
+  copy.mkdir()
+  for path in source.iterdir():
+    (copy / path.name).symlink_to(path)
+  (shard,) = source.glob("*-train.*")
+  first_record = next(iter(tf.data.TFRecordDataset(str(shard)))).numpy()
+  with tf.io.TFRecordWriter(str(copy / shard.name.replace("train", "val"))) as writer:
+    writer.write(first_record)
+  info = json.loads((source / "dataset_info.json").read_text())
+  for split in info["splits"]:
+    split["shardLengths"] = ["25" if split["name"] == "train" else "1"]
+  (copy / "dataset_info.json").unlink()
+  (copy / "dataset_info.json").write_text(json.dumps(info))
+  settings = f"Records.cache_dir = {str(tmp_path / 'cache')!r}", "Records.observation = 'state'"
+  settings += (harness.paths(copy, setting="validation_paths"),) * named
+  row = harness.train(tmp_path / "run", *harness.IMITATION, harness.paths(copy), *settings)[
+    "metrics"
+  ]
+  assert (row["train/count"], row["validation/count"]) == (250, 10)
+
+
+def test_a_users_own_examples_train_through_a_field_map_in_gin(tmp_path):
+  with tf.io.TFRecordWriter(str(tmp_path / "steps.tfrecord"), "GZIP") as writer:
+    for step in range(60):
+      example = tf.train.Example()
+      example.features.feature["q"].float_list.value.append(step % 2)
+      example.features.feature["command"].int64_list.value.append(step % 2)
+      example.features.feature["run"].int64_list.value.append(step // 6)
+      writer.write(example.SerializeToString())
+  settings = "Records.field_map = {'observation': 'q', 'action': 'command', 'episode_id': 'run'}"
+  cache, data = f"Records.cache_dir = {str(tmp_path / 'cache')!r}", tmp_path / "steps.tfrecord"
+  row = harness.train(tmp_path / "run", *harness.IMITATION, harness.paths(data), settings, cache)[
+    "metrics"
+  ]
+  assert (row["validation/accuracy"], row["validation/count"]) == (1, 6)

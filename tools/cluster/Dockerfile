@@ -12,6 +12,7 @@ WORKDIR /opt/lockstep
 COPY LICENSE README.md pyproject.toml setup.py ./
 COPY trainer trainer
 COPY gin gin
+COPY datasets datasets
 ARG EXTRA=""
 RUN pip install --no-cache-dir . $EXTRA
 
