@@ -1,6 +1,7 @@
 """The tf.data pipeline that carries out a `Plan`."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -47,7 +48,8 @@ class Pipeline:
       self.signature[name] = tf.TensorSpec([*leading, *field.shape], field.for_training.dtype)
       step_bytes += field.size * np.dtype(field.dtype).itemsize
     fitting = _CALL_BYTES // (step_bytes * plan.length * batch_size)
-    self.depth = max(1, min(depth, fitting, plan.window_batches))
+    calls = math.ceil(plan.window_batches / max(1, min(depth, fitting)))
+    self.depth = math.ceil(plan.window_batches / calls)  # Equal calls need next to no padding.
 
   def stacks(
     self, pass_number: int = 0, batch: int = 0, limit: Callable[[int], int] | None = None
