@@ -38,14 +38,14 @@ def test_nested_data_with_pictures_text_and_mixed_actions_trains_and_exports(tmp
   fields = {"action/arm/push": trainer.Field((1,), low=(10.0,), high=(30.0,))}
   with trainer.RolloutWriter(tmp_path / "data", fields) as writer:
     for _ in range(20):
-      bright, position = random.integers(2, size=20), random.uniform(-100, 100, [20, 1])
+      bright, position = random.integers(2, size=20), random.uniform(-60, 60, [20, 1])
       observation = {
         "Left camera": {"rgb": [png(255 * int(b)) for b in bright]},
         "position": position,
         "action_mask": {"grip": np.tile([True, True, False], [20, 1])},
         "instruction": ["pick it up"] * 20,
       }
-      action = {"grip": bright, "arm": {"push": np.clip(20 + position / 8, 10, 30)}}
+      action = {"grip": bright, "arm": {"push": 20 + position / 8}}
       writer.add_episode(observation, action)
   more = "Run.epochs = 15", "Optimizer.learning_rate = 0.01", "Inputs.picture_size = (8, 8)"
   more += ("Imitation.augmentations = [@random_shift, @random_intensity]",)
@@ -53,7 +53,7 @@ def test_nested_data_with_pictures_text_and_mixed_actions_trains_and_exports(tmp
     tmp_path / "run", *harness.IMITATION, harness.paths(tmp_path / "data"), *more
   )
   best = result["best_metrics"]
-  assert best["validation/accuracy"] == 1 and best["validation/action_error"] < 8  # Of 45.
+  assert best["validation/accuracy"] == 1 and best["validation/action_error"] < 2  # Of 19.
   assert best["validation/illegal_share"] == 0
 
   raw = {
@@ -69,7 +69,7 @@ def test_nested_data_with_pictures_text_and_mixed_actions_trains_and_exports(tmp
   expected, *_ = agent.act(raw, np.zeros([3, 0], np.float32), None)
   assert greedy["grip"] == expected["grip"].numpy().tolist() == [0, 1, 2]
   np.testing.assert_allclose(greedy["arm_push"], expected["arm/push"], rtol=1e-5)
-  np.testing.assert_allclose(greedy["arm_push"], [[15], [20], [25]], atol=3)
+  np.testing.assert_allclose(greedy["arm_push"], [[15], [20], [25]], atol=2)
   np.testing.assert_allclose(one["arm_push"], greedy["arm_push"][:1], rtol=1e-5)
   assert samples[0] == samples[1] != samples[2]
 
@@ -105,10 +105,10 @@ def test_bridge_trains_from_its_cameras(tmp_path, shared_data, monkeypatch):
     harness.paths(shared_data / "rlds/bridge_dataset"),
     "Records.observation = ['image_0', 'image_1']",
   )
-  harness.train(tmp_path / "run", "gin/imitation.gin", *choice, "Run.epochs = 12")
+  harness.train(tmp_path / "run", "gin/imitation.gin", *choice)
   _, first, *_, last = runs.rows(tmp_path / "run")
   assert (last["train/count"], last["validation/count"]) == (230, 20)
-  assert last["train/action_error"] < 0.75 * first["train/action_error"]
+  assert last["train/action_error"] < 0.5 * first["train/action_error"]
 
 
 @pytest.mark.parametrize("folds", [[0], pytest.param([0, 1, 2, 3], marks=pytest.mark.slow)])

@@ -102,7 +102,8 @@ def test_streaming_gives_the_same_dataset_and_copies_its_input(tmp_path):
   assert whole.fingerprint == pieces.fingerprint
 
 
-def test_interleaved_episodes_and_closing_cuts_the_unfinished(tmp_path):
+def test_interleaved_episodes_and_closing_cuts_the_unfinished(tmp_path, monkeypatch):
+  monkeypatch.setattr("trainer.data.writer.CHUNK_STEPS", 256)
   with RolloutWriter(tmp_path) as out:
     out.begin_episode().end()
     first, second = out.begin_episode(), out.begin_episode()

@@ -141,6 +141,6 @@ def play(batch, actions):
   rows = []
   for action in actions:
     step = batch.step({"action": action})
-    parts = [*step.next_observation.values(), *step[1:5], *batch.observation.values()]
+    parts = [*step.next_observation.values(), *step[1:4], *batch.observation.values()]
     rows.append(np.concatenate([part.reshape(len(action), -1) for part in parts], axis=1))
   return np.array(rows)

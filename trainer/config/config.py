@@ -192,6 +192,8 @@ def _resolve(binding: Binding, names: dict[str, str]) -> Binding:
 
   def selector(name: str) -> str:
     matches = registry.matching(name)
+    # Importing TF-Agents registers names of its own, such as ActionRepeat, that nobody asked for.
+    matches = [match for match in matches if not match.startswith("tf_agents.")] or matches
     if len(matches) == 1:
       return matches[0]
     if matches:

@@ -146,9 +146,6 @@ def _tf_agents(algorithm: Algorithm, spec: specs.Spec, path: pathlib.Path) -> di
     )
 
   class Greedy(tf_policy.TFPolicy):
-    def _variables(self) -> list[tf.Variable]:
-      return _tracked(algorithm)
-
     def _action(self, time_step: Any, policy_state: Any, seed: Any) -> Any:
       blank = tf.zeros([tf.shape(time_step.reward)[0], 0])
       observation = specs.flatten(time_step.observation, specs.OBSERVATION)
@@ -163,5 +160,6 @@ def _tf_agents(algorithm: Algorithm, spec: specs.Spec, path: pathlib.Path) -> di
     tf.TensorSpec([algorithm.state_size], name="memory") if algorithm.state_size else (),
     clip=False,
   )
+  policy.weights = _tracked(algorithm)
   policy_saver.PolicySaver(policy).save(str(path))
   return {}
