@@ -96,7 +96,9 @@ def test_a_live_run_is_refused_but_a_dead_one_does_not_block(run):
   assert second.status() == 2
   assert f"process {first.pid}" in second.text
   first.kill()
-  assert run.finish(run.start("--workers=2"))["restarts"] == 1
+  third = run.start("--workers=2")
+  run.saved(restarts=1)  # Or the first one's workers, as they die, might be the ones to finish.
+  assert run.finish(third)["restarts"] == 1
   assert not first.group()
 
 
