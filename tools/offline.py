@@ -60,6 +60,15 @@ def write_for_d3rlpy(datasets: Sequence[trainer.Dataset], path: pathlib.Path) ->
   return str(path)
 
 
+def d3rlpy(data: str, *flags: str) -> dict[str, float]:
+  """Trains d3rlpy's IQL with the settings of gin/iql.gin, but for any that `flags` change."""
+  ours = config.Config((str(runs.ROOT / "gin/iql.gin"),))
+  names = "IQL.polyak", "IQL.inverse_temperature", "IQL.max_weight", "MLP.hidden"
+  settings = {name: ours.peek(name) for name in (*names, "Optimizer.learning_rate")}
+  updates = ours.peek("Run.epochs") * ours.peek("Run.steps_per_epoch")
+  return peers.report("d3rlpy", "iql", data, json.dumps(settings), f"--updates={updates}", *flags)
+
+
 def score(method: str, task: str, folder: pathlib.Path, seed: int) -> dict[str, float]:
   """The return of a method's final weights, or of the data's own episodes."""
   datasets = collect(task, folder)
@@ -70,11 +79,8 @@ def score(method: str, task: str, folder: pathlib.Path, seed: int) -> dict[str, 
     found["steps"] = sum(dataset.steps for dataset in datasets)
     return found | {"return_mean": np.mean(returns), "return_std": np.std(returns)}
   if method == "d3rlpy":
-    ours = config.Config((str(runs.ROOT / "gin/iql.gin"),))
-    updates = ours.peek("Run.epochs") * ours.peek("Run.steps_per_epoch")
-    flags = f"--updates={updates}", f"--task={task}", f"--episodes={SCORED_EPISODES}"
     data = write_for_d3rlpy(datasets, folder / "d3rlpy.npz")
-    return peers.report("d3rlpy", "iql", data, *flags, f"--seed={seed}")
+    return d3rlpy(data, f"--task={task}", f"--episodes={SCORED_EPISODES}", f"--seed={seed}")
   settings = (
     f"Records.paths = {[dataset.path for dataset in datasets]!r}",
     f"Run.seed = {seed}",

@@ -9,7 +9,7 @@ import tempfile
 import numpy as np
 
 import trainer
-from tools import offline, peers, runs
+from tools import offline, runs
 from tools.bench import Row, alternate, row
 
 
@@ -33,7 +33,7 @@ def ours(scratch: pathlib.Path, data: str) -> float:
 def theirs(data: str) -> float:
   """PyTorch's best thread count depends on the machine."""
   flags = (f"--threads={threads}" for threads in {1, min(os.cpu_count() or 1, 4)})
-  return max(peers.measure("d3rlpy", "iql", data, "--updates=500", flag) for flag in flags)
+  return max(offline.d3rlpy(data, "--updates=500", flag)["steps_per_second"] for flag in flags)
 
 
 def rows(scratch: pathlib.Path, repeats: int) -> list[Row]:

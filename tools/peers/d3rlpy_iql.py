@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from typing import Any
 
 import d3rlpy
 import gymnasium
@@ -12,16 +13,22 @@ import torch
 WARM_UP = 50  # Updates that are not timed.
 
 
-def make(steps: dict[str, np.ndarray], updates: int) -> d3rlpy.algos.IQL:
-  observations, schedule = (
-    steps["observations"],
-    d3rlpy.optimizers.CosineAnnealingLRFactory(updates),
-  )
+def make(steps: dict[str, np.ndarray], updates: int, settings: dict[str, Any]) -> d3rlpy.algos.IQL:
+  observations, rate = steps["observations"], settings["Optimizer.learning_rate"]
+  schedule = d3rlpy.optimizers.CosineAnnealingLRFactory(updates)
+  adam = d3rlpy.optimizers.AdamFactory(lr_scheduler_factory=schedule)
+  network = d3rlpy.models.VectorEncoderFactory(settings["MLP.hidden"])
   return d3rlpy.algos.IQLConfig(
-    actor_learning_rate=1e-3,
-    critic_learning_rate=1e-3,
-    actor_optim_factory=d3rlpy.optimizers.AdamFactory(lr_scheduler_factory=schedule),
-    tau=0.02,
+    actor_learning_rate=rate,
+    critic_learning_rate=rate,
+    actor_optim_factory=adam,
+    critic_optim_factory=adam,
+    actor_encoder_factory=network,
+    critic_encoder_factory=network,
+    value_encoder_factory=network,
+    tau=1 - settings["IQL.polyak"],
+    weight_temp=settings["IQL.inverse_temperature"],
+    max_weight=settings["IQL.max_weight"],
     observation_scaler=d3rlpy.preprocessing.StandardObservationScaler(
       mean=observations.mean(0), std=observations.std(0)
     ),
@@ -44,6 +51,7 @@ def returns(iql: d3rlpy.algos.IQL, task: str, episodes: int) -> np.ndarray:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("data", help="an .npz of the arguments of d3rlpy's MDPDataset")
+  parser.add_argument("settings", type=json.loads, help="the config's, by their Gin names")
   parser.add_argument("--updates", type=int, required=True)
   parser.add_argument("--threads", type=int, default=1)
   parser.add_argument("--seed", type=int, default=0)
@@ -53,7 +61,8 @@ def main() -> None:
   torch.set_num_threads(arguments.threads)
   d3rlpy.seed(arguments.seed)
   steps = dict(np.load(arguments.data))
-  iql, dataset = make(steps, arguments.updates), d3rlpy.dataset.MDPDataset(**steps)
+  iql = make(steps, arguments.updates, arguments.settings)
+  dataset = d3rlpy.dataset.MDPDataset(**steps)
   iql.build_with_dataset(dataset)
   # This is the loop of `fit`, without its logging.
   for update in range(arguments.updates):
