@@ -59,6 +59,24 @@ BY_HAND = {
     {"F NTH"},
     {"F NTH": "BEL DEN EDI ENG LON NWG NWY SKA"},
   ),
+  "a convoy survives two equal attacks, though one comes from the army's destination": (
+    {
+      "england": "A POR - GAS VIA, F MAO C A POR - GAS, A PAR S A POR - GAS",
+      "germany": "F GAS - MAO, F IRI S F GAS - MAO",
+      "italy": "F NAO - MAO, F WES S F NAO - MAO",
+    },
+    {"A GAS"},
+    {"F GAS": "BRE SPA/NC"},
+  ),
+  "a convoy whose every chain needs a dislodged fleet cuts no support": (
+    {
+      "england": "F EDI - NTH, F DEN S F EDI - NTH, F HOL S F HEL - KIE, F HEL - KIE",
+      "france": "A CLY - HOL VIA, F NWG C A CLY - HOL, F NTH C A CLY - HOL, F KIE H",
+      "turkey": "F NAO C A CLY - HOL, F IRI C A CLY - HOL, F ENG C A CLY - HOL",
+    },
+    {"F NTH", "F KIE"},
+    {"F NTH": "BEL HEL LON NWY SKA YOR", "F KIE": "BAL BER"},
+  ),
   "head to head, the other side's support still defends": (
     {
       "austria": "A TYR - MUN",
