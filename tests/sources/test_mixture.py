@@ -25,9 +25,9 @@ LINE = np.linspace(-1, 1, 101)[:, None]
 
 def opened(entries, normalization="quantile"):
   resolve = functools.partial(catalog.resolve, cache_dir=None)
-  settings = ComponentSettings(entries, None, 0, None, catalog.ImportOptions())
+  settings = ComponentSettings(entries, None, 0, None, catalog.ImportOptions(), normalization)
   components = [entry.open(resolve, 0) for entry in settings.entries()]
-  return RecordedData(components, Surveyor("", lambda: None), normalization)
+  return RecordedData(components, Surveyor("", lambda: None))
 
 
 def write(path, observation, action, episodes=1, fields=None, extra=None):
@@ -86,6 +86,14 @@ def test_each_datasets_actions_are_brought_to_the_units_of_the_first(
   assert spec.statistics["action"].maximum == pytest.approx(1040 * scale + shift)
 
 
+def test_a_dataset_may_have_its_own_normalization(tmp_path):
+  first, same = write(tmp_path / "a", LINE, LINE), write(tmp_path / "b", LINE, LINE / 2)
+  servo = {"paths": write(tmp_path / "c", LINE, 50 + 10 * LINE), "action_normalization": "quantile"}
+  units = opened([{"paths": first}, {"paths": same}, servo], None).spec.action_units
+  found = [units[name]["action"].scale + units[name]["action"].shift for name in "abc"]
+  np.testing.assert_allclose(found, [(1, 0), (1, 0), (0.1, -5)], rtol=1e-5)
+
+
 def test_an_element_that_seldom_or_never_moves_stays_finite(tmp_path):
   rare = (np.arange(1000) == 0).astype(float)
   first = write(tmp_path / "a", rare, np.stack([rare, 0 * rare, rare], axis=1))
@@ -115,6 +123,7 @@ def test_fields_are_renamed_and_rescaled_as_they_are_read(tmp_path, monkeypatch)
   [
     ({"weight": 0}, "weight"),
     ({"wieght": 1}, "wieght"),
+    ({"action_normalization": "median"}, "action_normalization"),
     ({"name": "a"}, "name"),
     ({"name": "two words"}, "name"),
     ({}, "observation/joints"),

@@ -9,12 +9,12 @@ from trainer.data import specs
 from trainer.data.episode_set import EpisodeSet
 from trainer.data.survey import Surveyor
 
-Normalization = Literal["quantile", "standard", "range"] | None
+Method = Literal["quantile", "standard", "range"]
 Spread = tuple[np.ndarray, np.ndarray]  # The centre and the radius of each element.
 
 
 def spreads(
-  method: Normalization,
+  method: Method | None,
   episodes: EpisodeSet,
   statistics: Mapping[str, specs.Statistics],
   surveyor: Surveyor,

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from absl import logging
@@ -15,6 +15,7 @@ from trainer import config, errors
 from trainer.data.episode_set import EpisodeSet
 from trainer.data.format import Dataset
 from trainer.data.options import ImportOptions
+from trainer.sources.action_units import Method
 
 Resolve = Callable[..., list[Dataset]]  # `catalog.resolve`, given where to keep conversions.
 
@@ -28,12 +29,14 @@ class Component:
     weight: its sampling weight.
     training: the episodes to train on.
     held_out: those to validate on, if any.
+    action_normalization: what is aligned with the first dataset's actions, if anything.
   """
 
   name: str
   weight: float
   training: EpisodeSet
   held_out: EpisodeSet | None
+  action_normalization: Method | None = None
 
   @property
   def datasets(self) -> list[Dataset]:
@@ -49,6 +52,7 @@ class ComponentSettings:
   validation_share: float
   rename: Mapping[str, str] | None
   options: ImportOptions
+  action_normalization: Method | None = None
   name: str = ""
   weight: float = 1.0
 
@@ -58,6 +62,8 @@ class ComponentSettings:
     config.require(is_fraction, "Records.validation_share", fraction, "must be from 0 to below 1")
     is_names = isinstance(rename, Mapping) and all(isinstance(p, str) for p in rename.values())
     config.require(is_names, "Records.rename", rename, "must be {new path: path in the data}")
+    method, known = self.action_normalization, (*get_args(Method), None)
+    config.require(method in known, "Records.action_normalization", method, f"must be in {known}")
 
   def entries(self) -> list["ComponentSettings"]:
     """One for each dictionary in `paths`, with these settings as its defaults; or just itself."""
@@ -101,9 +107,12 @@ class ComponentSettings:
         raise
       raise errors.InputError(f"Records.paths, dataset {self.name!r}: {error}") from None
     episodes = EpisodeSet.of(training)
+    parts: tuple[EpisodeSet, EpisodeSet | None]
     if validation:
-      return Component(self.name, self.weight, episodes, EpisodeSet.of(validation))
-    return Component(self.name, self.weight, *_hold_out(episodes, self.validation_share, seed))
+      parts = episodes, EpisodeSet.of(validation)
+    else:
+      parts = _hold_out(episodes, self.validation_share, seed)
+    return Component(self.name, self.weight, *parts, self.action_normalization)
 
   def _datasets(self, resolve: Resolve) -> tuple[list[Dataset], list[Dataset]]:
     training = resolve(self.paths)

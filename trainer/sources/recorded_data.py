@@ -34,7 +34,6 @@ class RecordedData:
     self,
     components: Sequence[Component],
     surveyor: Surveyor,
-    normalization: action_units.Normalization = None,
     discrete_actions: bool | None = None,
     began_before_checks: bool = False,
   ):
@@ -47,7 +46,7 @@ class RecordedData:
     agreed = all(d.metadata == self.training.datasets[0].metadata for d in self.training.datasets)
     self.spec = specs.Spec(fields, statistics, self.training.datasets[0].metadata if agreed else {})
     if len(components) > 1:
-      self.spec = self._mixed(self.spec, normalization)
+      self.spec = self._mixed(self.spec)
     for path in self.spec.text:
       if len(values := self._text_values(path)) == 1:
         self.spec.constant_text[path] = values[0]
@@ -140,16 +139,22 @@ class RecordedData:
     sets = (c.training for c in self.components if path in c.training.datasets[0].fields)
     return sorted({text for each in sets for text in self._surveyor.varying_text(each, path)})
 
-  def _mixed(self, first: specs.Spec, normalization: action_units.Normalization) -> specs.Spec:
+  def _mixed(self, first: specs.Spec) -> specs.Spec:
     """The spec of the mixture, from that of its first dataset."""
     total_weight = sum(component.weight for component in self.components)
     parts: list[dict[str, specs.Statistics]] = []
-    units, target = {}, None
+    units = {}
+    targets = {
+      method: action_units.spreads(
+        method, self.components[0].training, first.statistics, self._surveyor
+      )
+      for method in {component.action_normalization for component in self.components}
+    }
     for component in self.components:
       episodes = component.training
       seen = self._surveyor.statistics(episodes) if parts else first.statistics
-      spreads = action_units.spreads(normalization, episodes, seen, self._surveyor)
-      target = target or spreads
+      target = targets[method := component.action_normalization]
+      spreads = action_units.spreads(method, episodes, seen, self._surveyor) if parts else target
       units[component.name] = maps = {
         path: action_units.rescaling(
           episodes.datasets[0].fields[path].for_training, spread, target[path]
@@ -163,7 +168,7 @@ class RecordedData:
         {p: dataclasses.replace(seen[p], count=count) for p in first.fields if p in seen}
       )
     # One dataset's bounds do not hold for the others. Each one's own are applied when acting.
-    unbounded = {path: specs.Field(first.fields[path].shape) for path in target or ()}
+    unbounded = {path: specs.Field(first.fields[path].shape) for path in target}
     return specs.Spec(
       first.fields | unbounded,
       merge_statistics(parts),

@@ -30,7 +30,7 @@ from trainer.rundir.actions import FlatPolicy
 from trainer.rundir.checkpoint import Checkpoint
 from trainer.rundir.saver import SourceState
 from trainer.sources import rewards
-from trainer.sources.action_units import Normalization
+from trainer.sources.action_units import Method
 from trainer.sources.mixture import Component, ComponentSettings, Resolve
 from trainer.sources.recorded_data import RecordedData
 from trainer.sources.records_learner import RecordsLearner, of_component
@@ -87,7 +87,7 @@ class Records(Source):
     overfit_one_batch: bool = False,
     encoding: str = "utf-8",
     rename: Mapping[str, str] | None = None,
-    action_normalization: Normalization = None,
+    action_normalization: Method | None = None,
     discrete_actions: bool | None = None,
     allow_extrapolation: bool = False,
     allow_zero_rewards: bool = False,
@@ -103,7 +103,7 @@ class Records(Source):
     self._overfit, self._allow_zero_rewards = overfit_one_batch, allow_zero_rewards
     options = catalog.ImportOptions(observation, action, field_map, skip_damaged, encoding)
     entries = ComponentSettings(
-      paths, validation_paths, validation_share, rename, options
+      paths, validation_paths, validation_share, rename, options, action_normalization
     ).entries()
     self._observations_named = all(entry.options.observation is not None for entry in entries)
     resolve = functools.partial(catalog.resolve, cache_dir=cache_dir, progress=self._converting)
@@ -115,7 +115,6 @@ class Records(Source):
     self._data = RecordedData(
       [entry.open(resolve, self._holdout_seed) for entry in entries],
       Surveyor(catalog.cache_directory(cache_dir), self._converting),
-      action_normalization,
       discrete_actions,
       self._began_before_checks,
     )
@@ -142,6 +141,12 @@ class Records(Source):
 
     sampling = _sampling(algorithm, self.spec, length)
     reads = [*algorithm.reads, *sampling.offsets]
+    rates = {d.metadata["fps"] for d in self._data.training.datasets if "fps" in d.metadata}
+    if sampling.offsets and len(rates) > 1:
+      logging.warning(
+        "Records.paths mixes the frame rates %s. Windows count steps, so they differ in duration.",
+        sorted(rates),
+      )
     if sampling.in_order:
       reads.append(specs.OBSERVATION)
     self._check_text(algorithm, reads)
