@@ -2,6 +2,8 @@
 
 import time
 
+import gymnasium
+import numpy as np
 import pytest
 
 from tools import runs
@@ -43,3 +45,19 @@ def test_half_cheetah(tmp_path):
   pytest.importorskip("mujoco")
   assert last_score(tmp_path, "gin/ppo_mujoco.gin") >= 1400
   assert runs.rows(tmp_path)[-1]["train/environment_steps"] == 1_000_000
+
+
+@pytest.mark.parametrize(
+  "task, most",
+  [("CartPole-v1", 30), ("Acrobot-v1", -450), ("Pendulum-v1", -1000), ("HalfCheetah-v5", -200)],
+)
+def test_random_actions_score_far_less(task, most):
+  env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make(task))
+  env.action_space.seed(0)
+  env.reset(seed=0)
+  while len(env.return_queue) < 100:
+    _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+    if terminated or truncated:
+      env.reset()
+  print(f"\n{task}, random actions: {np.mean(env.return_queue):.1f}")
+  assert np.mean(env.return_queue) < most
