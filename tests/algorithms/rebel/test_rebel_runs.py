@@ -14,6 +14,7 @@ from trainer.cli import commands
 from trainer.games.public_tree import NO_BOARD
 
 SMALL, FULL = "gin/rebel_liars_dice.gin", "gin/rebel_liars_dice_full.gin"
+FICTITIOUS = "examples/rebel_liars_dice_fictitious.gin"
 TINY = (
   "gin/rebel_kuhn.gin",
   "Run.epochs = 3",
@@ -173,17 +174,17 @@ def test_the_papers_hold_em_searches_and_updates(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-  "faces, name, published",
+  "faces, config, published",
   [
-    (4, "full", 0.017),
-    (5, "full", 0.015),
-    (4, "fictitious", 0.041),
-    pytest.param(5, "fictitious", 0.02, marks=pytest.mark.xfail(reason="two seeds of three miss")),
+    (4, FULL, 0.017),
+    (5, FULL, 0.015),
+    (4, FICTITIOUS, 0.041),
+    pytest.param(5, FICTITIOUS, 0.02, marks=pytest.mark.xfail(reason="two seeds of three miss")),
   ],
 )
-def test_the_full_config_matches_the_paper(tmp_path, faces, name, published, seed):
+def test_the_full_config_matches_the_paper(tmp_path, faces, config, published, seed):
   settings = f"LiarsDice.faces = {faces}", f"Run.seed = {seed}"
-  assert exploitability(tmp_path, f"gin/rebel_liars_dice_{name}.gin", *settings) <= published
+  assert exploitability(tmp_path, config, *settings) <= published
 
 
 @pytest.mark.slow
