@@ -145,7 +145,9 @@ def test_kwargs_from_gin_reach_the_environment():
 
 
 def test_a_stored_config_with_a_retired_setting_still_loads():
-  stored = config.Config(params=("Gym.vectorize = True", "Gym.processes = 0"))
+  stored = config.Config(
+    params=("Gym.vectorize = True", "Run.serial_jit = True", "Gym.processes = 0")
+  )
   assert stored.literals() == {"Gym.processes": "0"}
 
 

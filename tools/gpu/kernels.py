@@ -70,7 +70,7 @@ class KernelReport:
 @contextlib.contextmanager
 def watching() -> Iterator[KernelReport]:
   """Reports, once it ends, on every variable and every compiled function that a run made in it."""
-  report, functions, compile_function = KernelReport(), [], Runtime.function
+  report, functions, compile_function = KernelReport(), [], Runtime._graph_function
 
   def make_variable(create: Any, **options: Any) -> Any:
     variable = create(**options)
@@ -83,7 +83,7 @@ def watching() -> Iterator[KernelReport]:
 
   with (
     tf.variable_creator_scope(make_variable),
-    mock.patch.object(Runtime, "function", make_function),
+    mock.patch.object(Runtime, "_graph_function", make_function),
   ):
     yield report
   for function in functions:

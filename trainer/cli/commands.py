@@ -61,7 +61,7 @@ def _settings(arguments: argparse.Namespace, **settings: Any) -> evaluation.Eval
 
 def stage_of(run: Run, saved: assemble.Stored) -> Stage:
   """Where a run is evaluated, for a command that plays there in its own way."""
-  runtime = Runtime(jit=run.jit, eager=run.eager, serial=run.serial_jit)
+  runtime = Runtime(jit=run.jit, eager=run.eager)
   return assemble.stage(run, saved.spec, runtime, Task.local(), evaluation.Evaluation())
 
 
@@ -89,7 +89,7 @@ def evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     games: list[str] = []
     if arguments.games:
       request["save_game"] = lambda game: games.append(json.dumps(game | {"note": ledger.MARK}))
-    runtime = Runtime(jit=run.jit, eager=run.eager, serial=run.serial_jit)
+    runtime = Runtime(jit=run.jit, eager=run.eager)
     judge = assemble.judge(run, saved.spec, agent, runtime, Task.local(), settings, **request)
     if not judge:
       raise errors.InputError(_NOTHING_TO_PLAY)
@@ -111,7 +111,7 @@ def collect(arguments: argparse.Namespace) -> dict[str, Any]:
   gpus.usable()
   with opened(arguments) as (run, saved, agent):
     settings = _settings(arguments, video_frames=0)
-    runtime = Runtime(jit=run.jit, eager=run.eager, serial=run.serial_jit)
+    runtime = Runtime(jit=run.jit, eager=run.eager)
     stage = assemble.stage(run, saved.spec, runtime, Task.local(), settings)
     if not (stage.environment and settings.episodes and agent.can_act):
       raise errors.InputError(_NOTHING_TO_PLAY)

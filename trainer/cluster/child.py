@@ -102,7 +102,7 @@ def _run_job(
     on_row=on_row,
   )
   job = _import_job(plan, heartbeat)
-  program = plan.config.files, plan.config.peek("Run.serial_jit"), plan.layout.name, task.workers
+  program = plan.config.files, plan.layout.name, task.workers
   with compile_cache.using(repr(program)), mirroring.publishing(plan, task):
     task.report("starting")
     status = job(plan.config, plan.run_dir, task)

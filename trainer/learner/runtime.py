@@ -14,6 +14,7 @@ from trainer.data.specs import Arrays, Tensors
 from trainer.learner import allocator, numbering, xla
 from trainer.learner.exchange import Exchange, Peers, cheapest, ring_sum
 from trainer.learner.workload import Workload
+from trainer.system import xla_options
 
 # The most work in one call: a few seconds' worth, since a run can stop only between calls.
 _CALL_FLOPS = {"CPU": 2e11, "GPU": 5e13}
@@ -31,7 +32,6 @@ class Runtime:
     strategy: the distribution strategy.
     jit: whether to use XLA.
     eager: whether to build no graphs at all.
-    serial: see `Run.serial_jit`.
     exchange: see `Run.exchange`.
     functions: all that were compiled, to count their traces.
     workload: that of an update, once the learner has been made.
@@ -40,15 +40,13 @@ class Runtime:
   strategy: tf.distribute.Strategy = dataclasses.field(default_factory=tf.distribute.get_strategy)
   jit: bool = True
   eager: bool = False
-  serial: bool = False
   exchange: Exchange | None = None
   functions: list[Any] = dataclasses.field(default_factory=list)
   workload: Workload = dataclasses.field(default_factory=Workload)
 
   def __post_init__(self) -> None:
     allocator.keep_freed_memory()
-    if self.serial and self.jit and not self.eager:
-      xla.compile_serially()
+    xla_options.use(xla_options.GENERAL)
 
   @property
   def replicas(self) -> int:
@@ -70,19 +68,25 @@ class Runtime:
 
   def function(self, fn: Callable[..., Any], jit: bool = True) -> Any:
     """A graph function that is called from Python."""
+    function = self._graph_function(fn, jit)
+    if self.eager or not (jit and self.jit):
+      return function
+    return xla.Tuned(function, function.get_concrete_function)
+
+  def fuse(self, fn: Callable[..., Any]) -> Any:
+    """Wraps a function that is called from Python, and may hold collectives."""
+    return self._graph_function(fn, jit=self._fuses)
+
+  def compile(self, fn: Callable[..., Any]) -> Any:
+    """Wraps a part of a fused function that holds no collective."""
+    return self.function(fn, jit=True) if self.jit and not self._fuses else fn
+
+  def _graph_function(self, fn: Callable[..., Any], jit: bool) -> Any:
     if self.eager:
       return fn
     traced = numbering.on_its_own(fn)
     self.functions.append(tf.function(traced, autograph=False, jit_compile=jit and self.jit))
     return self.functions[-1]
-
-  def fuse(self, fn: Callable[..., Any]) -> Any:
-    """Wraps a function that is called from Python, and may hold collectives."""
-    return self.function(fn, jit=self._fuses)
-
-  def compile(self, fn: Callable[..., Any]) -> Any:
-    """Wraps a part of a fused function that holds no collective."""
-    return self.function(fn, jit=True) if self.jit and not self._fuses else fn
 
   @property
   def _fuses(self) -> bool:
@@ -117,7 +121,7 @@ class Runtime:
       outputs = execute.quick_execute(atomic.name, len(names), inputs + captured, None, eager)
       return {name: value._numpy() for name, value in zip(names, outputs, strict=True)}
 
-    return call, concrete.structured_outputs
+    return xla.Tuned(call, lambda _: concrete), concrete.structured_outputs
 
   def shapes_of(self, fn: Callable[..., Any], *signature: Any) -> Any:
     """Stand-ins for the results of `fn`, from tracing it, or if eager from running it on zeros."""

@@ -47,8 +47,6 @@ class Run:
     precision: the Keras dtype policy. Weights, heads and losses are always float32.
     jit: compile with XLA. On a CPU, a loop over updates that have convolutions stays outside it,
       which is up to 20 times faster.
-    serial_jit: on a CPU, have XLA run operations one after another, and make one kernel of a
-      small loop. That is faster if all are tiny, as in a search from a few roots.
     eager: build no graph at all, so that breakpoints work.
     init_from: warm start: a checkpoint to take weights from, or a run directory for its best one.
     freeze: parts that do not learn, by path, such as "policy/network".
@@ -85,7 +83,6 @@ class Run:
   timeout_seconds: float = task.TIMEOUT_SECONDS
   stall_seconds: float = task.STALL_SECONDS
   max_restarts: int = task.MAX_RESTARTS
-  serial_jit: bool = False
   sync_every: int = 1
   exchange: Callable[..., Any] | None = None
 

@@ -1,25 +1,37 @@
-"""Has XLA's CPU back end run operations one after another, where threads cost more than they save.
+"""Chooses XLA's options for each compiled function, by what its graph holds."""
 
-XLA takes such options only from the environment, for the whole process, when it first compiles.
-"""
-
-import os
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
-_SERIAL = (
-  "--xla_cpu_enable_concurrency_optimized_scheduler=false",
-  # A loop over no more bytes than this becomes one kernel, and not one for each operation.
-  "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=10000000",
-)
+from trainer.system import xla_options
+
+_DESCENT = "tree_descent"  # The name of the innermost loop of `search.tree`.
 
 
-def compile_serially() -> None:
-  """Call it before anything is compiled. The user's own `XLA_FLAGS` take precedence."""
-  own = os.environ.get("XLA_FLAGS")
-  os.environ["XLA_FLAGS"] = " ".join([*_SERIAL, own or ""])
-  try:
-    tf.function(lambda x: x + x, jit_compile=True, autograph=False)(tf.zeros([]))
-  finally:  # So that no subprocess inherits them, and no other library's copy of XLA.
-    os.environ.pop("XLA_FLAGS")
-    os.environ.update({"XLA_FLAGS": own} if own else {})
+class Tuned:
+  """A function whose first call compiles it, with serial options if it has a tree search.
+
+  Args:
+    function: a `tf.function`, or whatever calls one.
+    trace: gives the concrete function for a call's arguments.
+  """
+
+  def __init__(self, function: Callable[..., Any], trace: Callable[..., Any]):
+    self._function, self._trace, self._is_compiled = function, trace, False
+
+  def __getattr__(self, name: str) -> Any:
+    return getattr(self._function, name)
+
+  def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    if self._is_compiled or not tf.executing_eagerly():
+      return self._function(*args, **kwargs)
+    self._is_compiled = True
+    if not any(_DESCENT in str(name) for name in self._trace(*args, **kwargs).graph._functions):
+      return self._function(*args, **kwargs)
+    xla_options.use(xla_options.SERIAL)
+    try:
+      return self._function(*args, **kwargs)
+    finally:
+      xla_options.use(xla_options.GENERAL)

@@ -40,9 +40,7 @@ def run(configuration: config.Config, run_dir: pathlib.Path, task: Task) -> int:
     strategy = task.strategy()  # Before an environment in the settings can run a TensorFlow op.
     environments.probe_seed.set(task.index)
     settings = Run()
-    runtime = Runtime(
-      strategy, settings.jit, settings.eager, settings.serial_jit, settings.exchange
-    )
+    runtime = Runtime(strategy, settings.jit, settings.eager, settings.exchange)
     if task.role != "worker":
       _assist(Setup(settings, run_dir, task, runtime, Lanes(1), Stopwatch(task.report)))
       return errors.EXIT_DONE

@@ -24,7 +24,7 @@ from collections.abc import Iterator
 import google_crc32c
 import psutil
 
-from trainer.system import host
+from trainer.system import host, xla_options
 
 VARIABLE = "LOCKSTEP_COMPILE_CACHE"  # A folder, or "off".
 PROGRAM_BYTES = 128 << 20  # A start reads all of one program's entries.
@@ -104,6 +104,7 @@ def _folder(program: str) -> pathlib.Path | None:
   if root.stat().st_uid != os.getuid() or root.stat().st_mode & 0o022:
     return None
   settings = [os.environ.get(name) for name in ("XLA_FLAGS", "TF_NUM_INTRAOP_THREADS")]
+  settings += [xla_options.GENERAL, xla_options.SERIAL]
   folder = root / _digest(program, _machine(), host.cores(), settings)
   folder.mkdir(exist_ok=True)
   folder.touch()  # The programs that were started longest ago are the first to go.

@@ -236,7 +236,10 @@ def _descend(
   root = tf.zeros_like(tree.total) + tf.cast(tf.equal(slots, 0), tf.float32)
   child = _child(tree.root_children, branch)
   start = tf.zeros_like(rows), branch, child, handed, _Path(root, tf.zeros_like(root), root)
-  node, branch, *_, path = _loop(lambda *now: tf.reduce_any(now[2] > 0), step, start)
+  # By this name the runtime knows a function that searches, and chooses XLA's options for it.
+  node, branch, *_, path = _loop(
+    lambda *now: tf.reduce_any(now[2] > 0), step, start, "tree_descent"
+  )
   return node, branch, path
 
 
@@ -319,13 +322,13 @@ def _write(table: tf.Tensor, slot: Any, value: tf.Tensor) -> tf.Tensor:
   return tf.tensor_scatter_nd_update(table, tf.reshape(slot, [1, 1]), value[None])
 
 
-def _loop(condition: Any, body: Any, start: tuple[Any, ...]) -> Any:
+def _loop(condition: Any, body: Any, start: tuple[Any, ...], name: str | None = None) -> Any:
   """A `tf.while_loop` whose values keep their first shapes, whatever a callback forgets."""
 
   def same_shapes(*values: Any) -> Any:
     return tf.nest.map_structure(lambda x, y: tf.ensure_shape(x, y.shape), body(*values), start)
 
-  return tf.while_loop(condition, same_shapes, start, parallel_iterations=1)
+  return tf.while_loop(condition, same_shapes, start, parallel_iterations=1, name=name)
 
 
 def draws(key: tf.Tensor, size: tf.Tensor | int) -> Uniform:
