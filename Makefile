@@ -42,12 +42,12 @@ lint: .venv/.ready .venv-lint/.ready
 	$(LINT)/mypy --python-executable $(BIN)/python
 	PYTHONPATH=. $(LINT)/lint-imports
 
-# Rewrites requirements/ after a change to setup.py. The `cuda` extra stays out, and so does what
-# MinAtar needs only for its own viewer: Keras would import pandas at every start.
+# Rewrites requirements/ after a change to setup.py. The large `cuda` and `envpool` extras stay out,
+# and so does what MinAtar needs only for its own viewer: Keras would import pandas at every start.
 lock: .venv-lint/.ready
 	$(LINT)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --all-extras \
 	  setup.py --output-file requirements/locked.txt
-	sed -i -E '/^(nvidia-|pandas=|seaborn=)/d' requirements/locked.txt
+	sed -i -E '/^(nvidia-|envpool|types-protobuf=|pandas=|seaborn=)/d' requirements/locked.txt
 
 redis:
 	@tools/install_redis.sh build/redis

@@ -61,6 +61,7 @@ setuptools.setup(
     "cuda": ["tensorflow[and-cuda]"],  # `make lock` leaves its gigabytes out.
     "diplomacy": ["diplomacy==1.1.2"],  # AGPL, so never a requirement.
     "dmc": ["dm-control>=1.0.30"],
+    "envpool": ["envpool>=1.2.5,<1.3"],  # `make lock` leaves its 740 MB out.
     "hdf5": ["h5py>=3.11"],
     "minatar": ["minatar>=1.0.15"],  # GPL, so never a requirement.
     "mujoco": ["mujoco>=3.2", "imageio>=2.34"],

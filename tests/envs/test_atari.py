@@ -26,6 +26,14 @@ def test_a_lost_life_is_flagged_and_the_episode_resumes_exactly_after_it():
     np.testing.assert_equal(play(copies, [1, 3, 3])[-1].next_observation, expected)
 
 
+def test_a_subprocess_plays_the_same_game():
+  frames = []
+  for processes in (0, 1):
+    with Atari("breakout", size=32, processes=processes).open(range(2), seed=0) as batch:
+      frames.append([batch.step({"action": np.int32([1, 2])}).next_observation for _ in range(5)])
+  np.testing.assert_equal(*frames)
+
+
 def test_training_settings_give_signs_of_rewards_and_a_time_limit():
   env = Atari("ms_pacman", size=32, grey=True, reward_sign=True, max_steps=90)
   assert env.fields[specs.OBSERVATION].shape == (32, 32, 1)

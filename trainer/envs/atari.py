@@ -16,6 +16,7 @@ from trainer.system import extras
 
 
 @gin.configurable
+@config.keeps_scores("processes", "timeout_seconds")
 class Atari(hosted.HostEnvironment):
   """An Atari game, with its minimal action set. An observation is a single uint8 frame."""
 
@@ -31,6 +32,8 @@ class Atari(hosted.HostEnvironment):
     life_flag: bool = False,
     max_steps: int = 27_000,
     wrappers: Sequence[Callable[..., Any]] = (),
+    processes: int = 0,
+    timeout_seconds: float = 600.0,
   ) -> None:
     """Describes the game.
 
@@ -46,6 +49,9 @@ class Atari(hosted.HostEnvironment):
         episodes can be replayed on resume; a learner may treat the flag as an end.
       max_steps: truncate an episode after this many steps.
       wrappers: functions that each wrap the environment, such as `@FrameStack()`, innermost first.
+      processes: subprocesses for each worker. They and the worker step equal parts of its
+        environments.
+      timeout_seconds: the longest wait for a subprocess to answer, once it has started.
     """
     for name, value in {"size": size, "repeat": repeat, "max_steps": max_steps}.items():
       config.require(value > 0, f"Atari.{name}", value, "must be positive")
@@ -72,6 +78,8 @@ class Atari(hosted.HostEnvironment):
       wrappers=wrappers,
       trusted=True,
       built_in=[prepares],
+      subprocesses=processes,
+      timeout_seconds=timeout_seconds,
     )
 
 

@@ -10,7 +10,7 @@ import gin
 import gymnasium
 
 from trainer import config, errors
-from trainer.envs import base, hosted, processes
+from trainer.envs import hosted
 
 _DEFAULT_ID = "CartPole-v1"
 
@@ -51,8 +51,6 @@ class Gym(hosted.HostEnvironment):
     config.require(isinstance(id, str), "Gym.id", id, "must be text such as 'CartPole-v1'")
     rule = "must be a dictionary such as {'max_episode_steps': 100}"
     config.require(isinstance(kwargs, Mapping | None), "Gym.kwargs", kwargs, rule)
-    config.require(processes >= 0, "Gym.processes", processes, "cannot be negative")
-    config.require(timeout_seconds > 0, "Gym.timeout_seconds", timeout_seconds, "must be positive")
     if factory is not None and id != _DEFAULT_ID:
       raise errors.InputError(f"Gym.factory and Gym.id = {id!r} are both set. Remove one.")
     kwargs = {**(recorded_kwargs or {}), **(kwargs or {})}
@@ -71,19 +69,11 @@ class Gym(hosted.HostEnvironment):
       info_keys=info_keys,
       trusted=factory is None and _is_builtin(id),
       exclusive=exclusive,
+      subprocesses=processes,
+      timeout_seconds=timeout_seconds,
     )
     if registered.spec and not kwargs and not wrappers and registered.stands_alone:
       self.metadata = {"gym_id": id}
-    self._processes, self._timeout_seconds = processes, timeout_seconds
-
-  def open(self, ids: range, seed: int, *, render: bool = False) -> base.VectorEnv:
-    if not self._processes or len(ids) < 2:
-      return self._open_here(ids, seed, render)
-    self._require_room(len(ids), 1 + self._processes)
-    first = functools.partial(self._open_here, render=render)
-    return processes.SubprocessVectorEnv(
-      self, self._open_here, first, ids, seed, self._processes, self._timeout_seconds
-    )
 
 
 def _is_builtin(id: str) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ import numpy as np
 from trainer import config, errors
 from trainer.data import specs
 from trainer.data.interface import MASK_UNREAD
-from trainer.envs import base, conventions, episodes, separate, serving, spaces
+from trainer.envs import base, conventions, episodes, processes, separate, serving, spaces
 from trainer.envs.exclusive import ExclusiveVectorEnv, SharedInstance, close_all
 
 # Builds one instance. Its argument says whether that will be rendered.
@@ -40,6 +41,8 @@ class HostEnvironment(base.Environment):
     trusted: bool = False,
     exclusive: bool = False,
     built_in: Sequence[str] = (),
+    subprocesses: int = 0,
+    timeout_seconds: float = 600.0,
   ) -> None:
     """Builds an instance, to learn its fields and to refuse a bad setting early.
 
@@ -50,7 +53,12 @@ class HostEnvironment(base.Environment):
       source: the settings to blame if an instance cannot be built.
       trusted: without wrappers it opens any number of times, and needs no help from `Conventional`.
       built_in: the preprocessing in `make`, which an export names as not held.
+      subprocesses: the owner's `processes`.
     """
+    config.require(subprocesses >= 0, f"{owner}.processes", subprocesses, "cannot be negative")
+    fits = timeout_seconds > 0
+    config.require(fits, f"{owner}.timeout_seconds", timeout_seconds, "must be positive")
+    self._subprocesses, self._timeout_seconds = subprocesses, timeout_seconds
     rule = "must be a list such as [@FrameStack()]"
     config.require(_is_list(wrappers, callable), f"{owner}.wrappers", wrappers, rule)
     fits = _is_list(info_keys, lambda key: isinstance(key, str))
@@ -101,7 +109,14 @@ class HostEnvironment(base.Environment):
     return checked(self._make(render))
 
   def open(self, ids: range, seed: int, *, render: bool = False) -> base.VectorEnv:
-    return self._open_here(ids, seed, render)
+    if not self._subprocesses or len(ids) < 2:
+      return self._open_here(ids, seed, render)
+    self._require_room(len(ids), 1 + self._subprocesses)
+    first = functools.partial(self._open_here, render=render)
+    limit = processes.Timeout(f"{self._owner}.timeout_seconds", self._timeout_seconds)
+    return processes.SubprocessVectorEnv(
+      self, self._open_here, first, ids, seed, self._subprocesses, limit
+    )
 
   def _open_here(self, ids: range, seed: int, render: bool = False) -> episodes.SeededVectorEnv:
     self._require_room(len(ids), 1)
@@ -118,11 +133,11 @@ class HostEnvironment(base.Environment):
       cleanup.pop_all()
     return batch
 
-  def _require_room(self, count: int, processes: int) -> None:
-    if self.exclusive and count > processes:
+  def _require_room(self, count: int, room: int) -> None:
+    if self.exclusive and count > room:
       raise errors.InputError(
         f"{self.name} can be open only once in a process, but {count} environments were asked of "
-        f"{processes} process(es). To use it, {_FEWER} to {processes}. {self._why_exclusive}"
+        f"{room} process(es). To use it, {_FEWER} to {room}. {self._why_exclusive}"
       )
 
   def _start(self) -> tuple[gymnasium.Env, Mapping[str, Any]]:

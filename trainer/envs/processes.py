@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from multiprocessing import connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,13 @@ _OPENING_SECONDS = 600.0
 _SPIN_SECONDS = 0.001
 
 Opener = Callable[[range, int], episodes.SeededVectorEnv]
+
+
+class Timeout(NamedTuple):
+  """The longest wait for a subprocess, and the setting that gave it."""
+
+  setting: str
+  seconds: float
 
 
 class _SharedArrays:
@@ -58,8 +65,9 @@ class _SharedArrays:
 class _Child:
   """The parent's handle on one subprocess."""
 
-  def __init__(self, env: base.Environment, ids: range, timeout_seconds: float) -> None:
-    self.ids, self.timeout_seconds = ids, max(timeout_seconds, _OPENING_SECONDS)
+  def __init__(self, env: base.Environment, ids: range, timeout: Timeout) -> None:
+    self.ids, self.timeout_seconds = ids, max(timeout.seconds, _OPENING_SECONDS)
+    self._setting = timeout.setting
     self._who = f"The subprocess for environments {ids[0]} to {ids[-1]} of {env.name}"
     self._pipe, theirs = connection.Pipe()
     start = f"import sys; sys.path.insert(0, sys.argv[1]); import {__name__} as m; m._serve()"
@@ -93,7 +101,7 @@ class _Child:
       if waited >= self.timeout_seconds:
         self._process.kill()
         raise errors.ProcessLostError(
-          f"{self._who} gave no answer within Gym.timeout_seconds = {self.timeout_seconds}."
+          f"{self._who} gave no answer within {self._setting} = {self.timeout_seconds}."
         )
     try:
       message = self._pipe.recv_bytes()
@@ -131,7 +139,7 @@ class SubprocessVectorEnv(base.VectorEnv):
     ids: range,
     seed: int,
     processes: int,
-    timeout_seconds: float,
+    timeout: Timeout,
   ) -> None:
     """Opens the first part with `open_first`, and sends `open_part` to each subprocess."""
     parts = min(processes + 1, len(ids))
@@ -148,13 +156,13 @@ class SubprocessVectorEnv(base.VectorEnv):
       ) from error
     with contextlib.ExitStack() as cleanup:
       cleanup.callback(self._dismiss)
-      self._children.extend(_Child(env, ids[rows], timeout_seconds) for rows in self._rows[1:])
+      self._children.extend(_Child(env, ids[rows], timeout) for rows in self._rows[1:])
       self._local = cleanup.enter_context(open_first(ids[self._rows[0]], seed))
       for child in self._children:
         child.ask(packed, env.fields, env.info_keys, child.ids, seed)
       self._gather()
       for child in self._children:
-        child.timeout_seconds = timeout_seconds
+        child.timeout_seconds = timeout.seconds
       self._cleanup = cleanup.pop_all()
 
   def step(self, action: Mapping[str, np.ndarray]) -> base.EnvStep:
