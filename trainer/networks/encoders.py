@@ -71,7 +71,7 @@ class MLP(keras.Layer):
 
 @config.keras_layer
 @gin.configurable
-@config.fixed_on_resume("activation")
+@config.fixed_on_resume("activation", "padding")
 class ConvNet(keras.Layer):
   """Strided convolutions and a dense layer: [N, H, W, C] -> [N, features].
 
@@ -79,6 +79,7 @@ class ConvNet(keras.Layer):
     layers: (filters, kernel size, stride) for each convolution.
     features: the size of the dense output layer, in units.
     activation: the activation function, by its Keras name, such as "relu" or "tanh".
+    padding: "same" pads each convolution's input with zeros; "valid" does not, as in DQN's network.
   """
 
   def __init__(
@@ -86,9 +87,10 @@ class ConvNet(keras.Layer):
     layers: Sequence[tuple[int, int, int]] = ((16, 4, 4), (32, 3, 2), (32, 3, 2)),
     features: int = 128,
     activation: str = "relu",
+    padding: Literal["same", "valid"] = "same",
   ):
     super().__init__()
-    self.convolutions = [keras.layers.Conv2D(*layer, padding="same") for layer in layers]
+    self.convolutions = [keras.layers.Conv2D(*layer, padding=padding) for layer in layers]
     self.dense = keras.layers.Dense(features)
     self.activation = _activation(activation, "ConvNet.activation")
 
