@@ -12,6 +12,7 @@ from trainer.algorithms.alphazero.planner import Planner
 from trainer.arena import results
 from trainer.arena.pool import SELF, OpponentPool
 from trainer.arena.referee import Ending, Play, Referee, ended, ended_by, position_of
+from trainer.arena.rollout import play_moves
 from trainer.arena.starts import below
 from trainer.data import specs
 from trainer.data.specs import Arrays, Tensors
@@ -92,12 +93,7 @@ class TurnCollector(Collector):
     return found | {VALUE: tf.TensorSpec([game.players]), "weight": tf.TensorSpec([])}
 
   def collect(self, key: np.ndarray) -> Arrays:
-    moves = []
-    for time in range(self._unroll):
-      self._stage.progress()
-      self._play, *made = self._move(self._play, tf.constant(keys.at(key[0], int(key[1]) + time)))
-      moves.append(made)
-    steps, info = tf.nest.map_structure(lambda *parts: np.stack(parts, axis=1), *moves)
+    self._play, steps, info = play_moves(self._stage, self._move, self._play, key, self._unroll)
     require_turns(self._game, info["movers"])
     self._info = info
     targets = value_targets(info["searched"], info["trace"], info["payoff"], info["over"])

@@ -12,6 +12,7 @@ from trainer.algorithms.equilibrium_search.payoffs import all_values
 from trainer.algorithms.equilibrium_search.play import SearchPlay
 from trainer.arena import results
 from trainer.arena.referee import Ending, Limits, Play, ended, ended_by, make_referee, position_of
+from trainer.arena.rollout import play_moves
 from trainer.arena.starts import Starts
 from trainer.data import specs
 from trainer.data.specs import Arrays, Tensors
@@ -77,12 +78,7 @@ class SearchCollector(Collector):
     return episode_spec(game.fields) | specs.flatten(extra, "extra")
 
   def collect(self, key: np.ndarray) -> Arrays:
-    moves = []
-    for time in range(self._unroll):
-      self._stage.progress()
-      self._play, *made = self._move(self._play, tf.constant(keys.at(key[0], int(key[1]) + time)))
-      moves.append(made)
-    steps, info = tf.nest.map_structure(lambda *parts: np.stack(parts, axis=1), *moves)
+    self._play, steps, info = play_moves(self._stage, self._move, self._play, key, self._unroll)
     self._metrics = self._measure(steps, info)
     target = info["search_value"]
     if outcome := self._settings.outcome_target:

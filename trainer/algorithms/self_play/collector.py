@@ -11,6 +11,7 @@ from trainer.arena import match, results
 from trainer.arena.pool import SELF, OpponentPool
 from trainer.arena.referee import Play, Referee, ended, position_of, seat_ends
 from trainer.arena.rewards import Rewards
+from trainer.arena.rollout import play_moves
 from trainer.arena.starts import below
 from trainer.data import specs
 from trainer.data.batch import merge_axes
@@ -78,15 +79,12 @@ class SelfPlayCollector(Collector):
     play = self._play.read()
     if self.in_graph:
       play, steps = scan(lambda t, p: self._move(p, key + tf.stack([0, t])), play, self._unroll)
+      steps = {path: tf.experimental.numpy.swapaxes(x, 0, 1) for path, x in steps.items()}
     else:
-      moves = []
-      for time in range(self._unroll):
-        self._stage.progress()
-        play, step = self._move_on_host(play, tf.constant(keys.at(key[0], int(key[1]) + time)))
-        moves.append(step)
-      steps = {path: tf.stack([step[path] for step in moves]) for path in moves[0]}
+      play, arrays = play_moves(self._stage, self._move_on_host, play, key, self._unroll)
+      steps = tf.nest.map_structure(tf.constant, arrays)
     self._play.assign(play)
-    return {path: tf.experimental.numpy.swapaxes(value, 0, 1) for path, value in steps.items()}
+    return steps
 
   def observe(self, rollout: Mapping[str, Any], tally: Tally) -> None:
     done = np.asarray(rollout["game_over"])
