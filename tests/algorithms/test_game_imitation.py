@@ -1,5 +1,6 @@
 """Imitation's figures against values worked by hand, and its shipped configs."""
 
+import collections
 import json
 import math
 import subprocess
@@ -20,6 +21,7 @@ from trainer.cli import dry_run
 from trainer.data import catalog, specs
 from trainer.data.batch import Batch
 from trainer.data.specs import Field, Spec
+from trainer.diplomacy import records
 from trainer.diplomacy.dipnet import DipNet
 from trainer.games.matrix import MatrixGame
 from trainer.learner.terms import TermLayout
@@ -255,13 +257,40 @@ def test_the_script_is_learned(tmp_path, cache, seed):
   assert row["metrics"]["eval/episodes"] == 1000 and row["metrics"]["eval/score"] >= 0.28
 
 
+def movement_orders(games):
+  phases = (phase for game in games for phase in game["phases"] if phase["name"].endswith("M"))
+  return [order for phase in phases for own in phase["orders"].values() for order in own or ()]
+
+
+def commonest_order_accuracy(seen, unseen):
+  """A unit is its kind and its location."""
+  ranked = collections.Counter(movement_orders(seen)).most_common()
+  commonest = set({tuple(order.split()[:2]): order for order, _ in reversed(ranked)}.values())
+  return np.mean([order in commonest for order in movement_orders(unseen)])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
-def test_real_orders_are_predicted(tmp_path, shared_data, cache, seed):
-  arguments = "gin/dipnet.gin", harness.paths(shared_data / "diplomacy"), f"Run.seed = {seed}"
-  assert (
-    harness.train(tmp_path / "run", *arguments, cache)["metrics"]["validation/accuracy"] >= 0.24
-  )
+@pytest.mark.parametrize("name", ["dipnet", "diplomacy_imitation"])
+def test_real_orders_are_predicted(tmp_path, shared_data, cache, name, seed):
+  """The last 8 games neither train the policy nor pick its checkpoint."""
+  games = list(records.saved_games(str(shared_data / "diplomacy" / "games.jsonl.gz")))
+  seen, unseen = tmp_path / "seen.json", tmp_path / "unseen.json"
+  seen.write_text(json.dumps(games[:-8]))
+  unseen.write_text(json.dumps(games[-8:]))
+  arguments = f"gin/{name}.gin", harness.paths(seen), cache, f"Run.seed = {seed}"
+  harness.train(tmp_path / "run", *arguments)
+  only_validate = f"Run.init_from = '{tmp_path / 'run'}'", "Run.epochs = 0"
+  held_out = harness.paths(unseen, setting="validation_paths"), "Records.validation_share = 0"
+  row = harness.train(tmp_path / "test", *arguments, *only_validate, *held_out)["metrics"]
+  found = [row[f"validation/{kind}accuracy"] for kind in ("", "greedy_")]
+  baseline = commonest_order_accuracy(games[:-8], games[-8:])
+  print(f"Accuracy {found[0]:.3f}, greedy {found[1]:.3f}, commonest order {baseline:.3f}")
+  assert min(found) > baseline + 0.05
+
+  opening = games[-1]["phases"][0]
+  given = trainer.load(tmp_path / "run").act(opening, {"power": "FRANCE"})
+  assert [order[:5] for order in given] == ["F BRE", "A MAR", "A PAR"]
 
 
 @pytest.mark.slow

@@ -192,7 +192,9 @@ def test_games_saved_by_the_package(load):
     (lambda first: first["orders"].update(SPAIN=["A MAD H"]), "'SPAIN' is not a power"),
     (lambda first: first["orders"].update(FRANCE="A PAR H"), "are not a list"),
     (
-      lambda first: first["state"]["units"].update(ITALY=[f"A {p}" for p in BOARD.locations[:19]]),
+      lambda first: first["state"].update(
+        units={"ITALY": [f"F {BOARD.locations[sea]}" for sea in BOARD.convoying]}
+      ),
       "over 17 units",
     ),
   ],

@@ -39,6 +39,12 @@ def test_our_boards_are_the_engines(name):
   np.testing.assert_equal({name: getattr(ours, name) for name in vars(theirs)}, vars(theirs))
 
 
+@pytest.mark.parametrize("year, over", [(1934, False), (1935, True), (1936, False)])
+def test_only_the_last_year_ends_a_game(game, year, over):
+  state = state_of(game, f"F{year}M", {"FRANCE": ["A PAR"]}, {"FRANCE": ["PAR"]})
+  assert game.over(game.step(state, tf.zeros([1, 7, 18], tf.int32), KEY)).numpy().tolist() == [over]
+
+
 def test_the_built_in_maps_need_no_package(monkeypatch):
   monkeypatch.setitem(sys.modules, "diplomacy", None)
   monkeypatch.setattr(board, "load", board.load.__wrapped__)

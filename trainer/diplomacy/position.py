@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.diplomacy.board import Board
+from trainer.diplomacy.board import SEA, Board
 
 Position = dict[str, Any]
 
@@ -47,7 +47,7 @@ def from_text(board: Board, name: str, state: Mapping[str, Any]) -> Position:
   Raises:
     ValueError: if they do not describe a position on this board.
   """
-  found = re.fullmatch(r"([SFW])(\d{1,6})([MRA])", name)
+  found = re.fullmatch(r"([SFW])(\d{1,6})([MRA])", name.strip().upper())
   if not found or found[1] + found[3] not in PHASES:
     raise ValueError(f"{name!r} is not the name of a phase, such as 'S1901M'")
   size = len(board.locations)
@@ -61,13 +61,21 @@ def from_text(board: Board, name: str, state: Mapping[str, Any]) -> Position:
     position[part] = np.full(size, -1, np.int32)
   for power, units in state["units"].items():
     for unit in units:
-      here, fleet = _unit(board, unit.removeprefix("*"))
-      part = "dislodged" if unit.startswith("*") else "units"
-      position[part][here] = 2 * seat_of(board, power) + fleet
+      here, fleet = _unit(board, unit.strip().removeprefix("*"))
+      places = position["dislodged" if unit.strip().startswith("*") else "units"]
+      if (places[[board.province[here], *board.berths[board.province[here]]]] >= 0).any():
+        raise ValueError(f"{unit!r} shares its province with another unit in {name}")
+      places[here] = 2 * seat_of(board, power) + fleet
   if np.sum(position["units"] >= 0) + np.sum(position["dislodged"] >= 0) > board.is_center.sum():
     raise ValueError(f"there are more units than centres in {name}")
   for power, centers in state["centers"].items():
-    position["centers"][[_location(board, center) for center in centers]] = seat_of(board, power)
+    for center in centers:
+      here, seat = board.province[_location(board, center)], seat_of(board, power)
+      if not board.is_center[here]:
+        raise ValueError(f"{center!r} is not a supply centre")
+      if position["centers"][here] not in (-1, seat):
+        raise ValueError(f"{center!r} has two owners in {name}")
+      position["centers"][here] = seat
   for retreats in state.get("retreats", {}).values():
     for unit, places in retreats.items():
       position["retreats"][_unit(board, unit)[0], [_location(board, p) for p in places]] = True
@@ -113,4 +121,11 @@ def _unit(board: Board, text: str) -> tuple[int, bool]:
   kind, _, place = text.strip().upper().partition(" ")
   if kind not in ("A", "F"):
     raise ValueError(f"{text!r} is not a unit, such as 'A PAR'")
-  return _location(board, place), kind == "F"
+  here = _location(board, place)
+  province = board.province[here]
+  on_land = [] if board.area[here] == SEA else [province]
+  allowed = board.berths[province] if kind == "F" else on_land
+  if here not in allowed:
+    meant = " or ".join(f"{kind} {board.locations[there]}" for there in allowed)
+    raise ValueError(f"{text!r} must be {meant}" if meant else f"{text!r} cannot stand there")
+  return here, kind == "F"

@@ -108,7 +108,8 @@ def parse(game: Any, where: str) -> GameRecord:
         *(where, len(unread), unread[0]),
       )
     for power, centers in phases[-1]["state"]["centers"].items() if phases else ():
-      record.centers[position.seat_of(board, power)] = len(centers)
+      if centers:
+        record.centers[position.seat_of(board, power)] = len(centers)
     return record
   except (AttributeError, LookupError, TypeError, ValueError, InputError) as error:
     cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")

@@ -7,13 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import config, errors
-from trainer.agent import Agent
 from trainer.data import specs
 from trainer.data.importers import discover
 from trainer.data.specs import Tensors
 from trainer.diplomacy import board as boards
 from trainer.diplomacy import bots, features, legal, orders, position, records
-from trainer.diplomacy.agent import OrdersAgent
 from trainer.diplomacy.position import Position
 from trainer.diplomacy.rules import Rules
 from trainer.diplomacy.saving import DiplomacyRecorder
@@ -88,7 +86,8 @@ class Diplomacy(base.Game):
     self, state: State, slots: legal.Slots, order: orders.Order, action: tf.Tensor
   ) -> State:
     after = self.rules.play(state, slots, order)
-    late = after["year"] > self._last_year
+    # A loaded agent may be shown a game that has outlasted the limit, and so does not end by it.
+    late = tf.equal(state["year"], self._last_year) & (after["year"] > self._last_year)
     after |= {name: tf.where(late, state[name], after[name]) for name in ("year", "phase")}
     after["over"] |= late
     voters = features.voters(self.board, state, self._draws_from)
@@ -154,9 +153,6 @@ class Diplomacy(base.Game):
 
   def recorder(self) -> base.GameRecorder:
     return DiplomacyRecorder(self.rules)
-
-  def with_notation(self, agent: Agent) -> Agent:
-    return OrdersAgent(self.rules, agent)
 
   def recorded(self, paths: str | Sequence[str]) -> base.Recorded:
     games = (record for path in discover.game_files(paths) for record, _ in records.read(path))

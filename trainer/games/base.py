@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import errors
-from trainer.agent import Agent as LoadedAgent
 from trainer.data import specs
 from trainer.data.specs import Arrays, Tensors
 from trainer.envs.base import Environment, VectorEnv
@@ -234,10 +233,6 @@ class Game(Environment):
   def recorder(self) -> GameRecorder:
     """What writes the games of `evaluate --games`."""
     raise errors.InputError(f"--games: {self.name} has no format for saved games.")
-
-  def with_notation(self, agent: LoadedAgent) -> LoadedAgent:
-    """Lets a loaded agent that plays from positions also use the game's own formats, if any."""
-    return agent
 
   def scripted_players(self) -> dict[str, Agent]:
     """Players that need no training, by the lower-case names that `evaluate --opponent` takes."""

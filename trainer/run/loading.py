@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,10 @@ from trainer.run.isolation import isolated
 from trainer.rundir import export, portable
 from trainer.rundir.served_policy import ServedPolicy
 from trainer.stage import Stage
+
+# Wrappers that let an agent take a game's own formats, imported on first use, by the keys of the
+# metadata that mark that game.
+_NOTATIONS = {"trainer.diplomacy.agent:OrdersAgent": {"map", "draw_vote"}}
 
 
 def load(path: str | os.PathLike[str], checkpoint: str = "best", seed: int | None = None) -> Agent:
@@ -62,7 +67,7 @@ def _from_portable(folder: pathlib.Path) -> Agent | None:
   def sample(**_: Any) -> Tensors:
     raise errors.InputError(f"agent.act: {folder} holds only the greedy policy. Load its run.")
 
-  return PolicyAgent(greedy, sample, found["names"], found["interface"], Spec.from_json(found))
+  return _exported_agent(greedy, sample, found)
 
 
 def _from_export(saved: assemble.Stored) -> Agent | None:
@@ -87,8 +92,22 @@ def _from_export(saved: assemble.Stored) -> Agent | None:
     # The closure keeps the model, and so its variables, alive.
     return _compile(lambda **inputs: model.signatures[name](**inputs), jit)
 
-  functions = compiled("serving_default"), compiled("sample")
-  return PolicyAgent(*functions, found["names"], found["interface"], Spec.from_json(found))
+  return _exported_agent(compiled("serving_default"), compiled("sample"), found)
+
+
+def _exported_agent(
+  greedy: Callable[..., Tensors], sample: Callable[..., Tensors], description: dict[str, Any]
+) -> Agent:
+  spec = Spec.from_json(description)
+  agent = PolicyAgent(greedy, sample, description["names"], description["interface"], spec)
+  return _with_notation(agent, spec)
+
+
+def _with_notation(agent: Agent, spec: Spec) -> Agent:
+  for name, marks in _NOTATIONS.items():
+    if marks <= spec.metadata.keys():
+      return pkgutil.resolve_name(name)(agent, spec.metadata)
+  return agent
 
 
 def _has_weights_of(folder: pathlib.Path, saved: assemble.Stored) -> bool:
@@ -117,7 +136,7 @@ def _from_configuration(saved: assemble.Stored) -> Agent:
     stage = Stage(environment, run.seed, lambda fn, jit=True: _compile(fn, jit and allowed))
     if agent := algorithm.load_agent(stage, policy):
       agent._algorithm = algorithm  # type: ignore[attr-defined]  # A graph keeps no variable alive.
-      return agent
+      return _with_notation(agent, spec)
   raise errors.InputError(
     f"{saved.path} is from {type(algorithm).__name__}, which cannot act: it has no `policy`, `act` "
     "or `load_agent`. `lockstep evaluate` scores it, and its export has its networks."

@@ -171,8 +171,7 @@ class EquilibriumSearch(GamePlayer, Algorithm):
 
   def load_agent(self, stage: Stage, policy: Agent | None) -> Agent:
     assert policy
-    game = stage.environment
-    return game.with_notation(SearchAgent(stage, self.make_agent(game), policy))
+    return SearchAgent(stage, self.make_agent(stage.environment), policy)
 
   def export_signatures(self) -> Mapping[str, Any]:
     game = match.game_of(self.spec.environment)
