@@ -49,8 +49,10 @@ lock: .venv-lint/.ready
 	  setup.py --output-file requirements/locked.txt
 	sed -i -E '/^(nvidia-|envpool|types-protobuf=|pandas=|seaborn=)/d' requirements/locked.txt
 
-redis:
+# The link lets `lockstep` find it outside make, once .venv is active.
+redis: .venv/.ready
 	@tools/install_redis.sh build/redis
+	@[ ! -e build/redis/bin/redis-server ] || ln -sf ../../build/redis/bin/redis-server $(BIN)/
 
 minio:
 	@tools/install_minio.sh build/minio
