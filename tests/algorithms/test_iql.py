@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import trainer
 from tests import harness, soft_parts
-from tools import runs
+from tools import offline, runs
 from trainer import errors
 from trainer.algorithms.iql import IQL
 from trainer.data import specs, statistics
@@ -194,3 +194,14 @@ def test_the_validation_loss_does_not_pick_the_exported_checkpoint(tmp_path):
   assert min(losses) < losses[-1] and result["best_checkpoint"] is None
   exported = json.loads((tmp_path / "run/export/lockstep.json").read_text())["checkpoint"]
   assert int(exported.split("-")[1]) == 20
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_it_beats_its_data_and_cloning_on_half_cheetah(tmp_path):
+  pytest.importorskip("mujoco")
+  data, cloned, learned = (
+    offline.score(method, "HalfCheetah-v5", tmp_path, seed=0)["return_mean"]
+    for method in ("data", "imitation", "iql")
+  )
+  assert learned > max(data, cloned)

@@ -172,10 +172,11 @@ def test_the_example_learns_never_to_lose(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_a_few_epochs_beat_openspiels_bot_at_hex(tmp_path):
+@pytest.mark.parametrize("name", ["hex(board_size=7)", "mancala"])
+def test_it_beats_openspiels_bot(tmp_path, name):
   pytest.importorskip("pyspiel")
-  game = "Run.environment = @OpenSpiel()", "OpenSpiel.game = 'hex(board_size=7)'"
-  harness.train(tmp_path, "gin/alphazero.gin", *game, "Run.epochs = 6")
+  game = "Run.environment = @OpenSpiel()", f"OpenSpiel.game = {name!r}"
+  harness.train(tmp_path, "gin/alphazero.gin", *game)
   words = "evaluate", tmp_path, "--json", "--opponent=mcts_100", "--episodes=40"
   out = subprocess.run([sys.executable, "-m", "trainer", *words], check=True, capture_output=True)
   assert (json.loads(out.stdout)["eval/score"] + 1) / 2 >= 0.75
@@ -183,8 +184,8 @@ def test_a_few_epochs_beat_openspiels_bot_at_hex(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_a_few_epochs_of_connect_four_keep_the_value_in_most_positions(tmp_path):
+def test_connect_four_satisfies_a_solver_and_beats_openspiels_bot(tmp_path):
   judge = pytest.importorskip("tools.judge_connect_four").judge
-  harness.train(tmp_path, "gin/alphazero_connect_four.gin", "Run.epochs = 3")
-  found = judge(str(tmp_path), games=0)
-  assert found["kept"] > 0.8 > found["policy_kept"]
+  harness.train(tmp_path, "gin/alphazero_connect_four.gin")
+  print(found := judge(str(tmp_path)))
+  assert found["kept"] >= 0.9 and found["points"] >= 0.9

@@ -35,3 +35,12 @@ def test_from_keypoints(tmp_path, shared_data, seed):
   assert score >= 0.75 and solved >= 0.3  # Well below what docs/scores.md reports.
   if score < 0.95 or solved < 0.6:
     pytest.xfail(f"{score:.3f} with {solved:.0%} solved misses the target of 0.95 with 60%.")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+def test_from_images(tmp_path, shared_data):
+  render_pusht.render(shared_data / "pusht/pusht.npz", images := tmp_path / "images")
+  runs.train(run_dir := tmp_path / "run", "gin/flow_pusht_pixels.gin", harness.paths(images))
+  scores = commands.evaluate(flags.parse(["evaluate", str(run_dir), "--seed=1000"]))
+  assert scores["eval/score"] >= 0.6
