@@ -14,6 +14,7 @@ from unittest import mock
 import tensorflow as tf
 from tensorflow.python.framework import kernels, op_def_registry
 
+from trainer.learner import calls
 from trainer.learner.runtime import Runtime
 
 _GRAPH = ("GPU", "DEFAULT")  # A DEFAULT kernel serves any device that has none of its own.
@@ -87,7 +88,7 @@ def watching() -> Iterator[KernelReport]:
   ):
     yield report
   for function in functions:
-    if isinstance(function, tf.types.experimental.PolymorphicFunction):  # Not under `Run.eager`.
+    if isinstance(function, calls.DirectFunction):  # Not under `Run.eager`.
       report.add_function(function)
 
 

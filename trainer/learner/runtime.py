@@ -11,7 +11,7 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 
 from trainer.data.specs import Arrays, Tensors
-from trainer.learner import allocator, numbering, xla
+from trainer.learner import allocator, calls, numbering
 from trainer.learner.exchange import Exchange, Peers, cheapest, ring_sum
 from trainer.learner.workload import Workload
 from trainer.system import xla_options
@@ -71,7 +71,7 @@ class Runtime:
     function = self._graph_function(fn, jit)
     if self.eager or not (jit and self.jit):
       return function
-    return xla.Tuned(function, function.get_concrete_function)
+    return calls.TunedFunction(function, function.get_concrete_function)
 
   def fuse(self, fn: Callable[..., Any]) -> Any:
     """Wraps a function that is called from Python, and may hold collectives."""
@@ -86,7 +86,7 @@ class Runtime:
       return fn
     traced = numbering.on_its_own(fn)
     self.functions.append(tf.function(traced, autograph=False, jit_compile=jit and self.jit))
-    return self.functions[-1]
+    return calls.DirectFunction(self.functions[-1])
 
   @property
   def _fuses(self) -> bool:
@@ -121,7 +121,7 @@ class Runtime:
       outputs = execute.quick_execute(atomic.name, len(names), inputs + captured, None, eager)
       return {name: value._numpy() for name, value in zip(names, outputs, strict=True)}
 
-    return xla.Tuned(call, lambda _: concrete), concrete.structured_outputs
+    return calls.TunedFunction(call, lambda _: concrete), concrete.structured_outputs
 
   def shapes_of(self, fn: Callable[..., Any], *signature: Any) -> Any:
     """Stand-ins for the results of `fn`, from tracing it, or if eager from running it on zeros."""

@@ -1,4 +1,4 @@
-"""XLA's options, as its own dump of each compilation gives them."""
+"""Direct calls of graph functions, and XLA's options as its own dumps give them."""
 
 import os
 
@@ -8,6 +8,25 @@ import tensorflow as tf
 
 from trainer.learner.runtime import Runtime
 from trainer.search import tree
+
+
+def test_a_call_goes_to_the_trace_for_its_own_names_shapes_and_types():
+  def differences(first, named):
+    return {name: first - v for name, v in named.items()}
+
+  function, one = Runtime(jit=False).function(differences), np.float32(1)
+  cases = [
+    ((one, {"b": np.float32([3]), "a": tf.constant([2.0])}), {"a": [-1], "b": [-2]}),
+    ((one, {"a": np.float32([5]), "b": np.float32([7])}), {"a": [-4], "b": [-6]}),
+    ((one, {"a": np.float32([5]), "c": np.float32([7])}), {"a": [-4], "c": [-6]}),
+    ((one, {"a": np.float32([5]), "c": np.float32([7, 8])}), {"a": [-4], "c": [-6, -7]}),
+    ((np.int64(1), {"a": np.int64([5]), "c": np.int64([7, 8])}), {"a": [-4], "c": [-6, -7]}),
+    ((2, {"a": np.int64([5]), "c": np.int64([7, 8])}), {"a": [-3], "c": [-5, -6]}),
+  ]
+  for arguments, expected in cases:
+    found = function(*arguments)
+    assert {name: value.numpy().tolist() for name, value in found.items()} == expected
+  assert function.experimental_get_tracing_count() == 5
 
 
 def search(state):
