@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tools.bench.regret_matching import solve_one
+from tools.bench.regret_matching import solve_all
 from trainer.errors import InputError
 from trainer.search.double_oracle import DoubleOracle
 from trainer.search.equilibrium import PiKL, RegretMatching
@@ -63,8 +63,8 @@ def test_biased_rock_paper_scissors(iterations, wanted, jit):
 def test_regret_matching_agrees_with_running_sums_in_numpy(optimistic):
   table = np.random.default_rng(0).normal(size=[5, 5, 2]).astype(np.float32) - 3
   found = solve(RegretMatching(12, optimistic), table, jit=optimistic)
-  for ours, theirs in zip(found, solve_one(table, 12, optimistic), strict=False):
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+  for ours, theirs in zip(found, solve_all(table[None], 12, optimistic), strict=False):
+    np.testing.assert_allclose(ours, theirs[0], atol=1e-4)
 
 
 @pytest.mark.parametrize("solver, jit", [(RegretMatching(8), True), (PiKL(8, (0.1, 1.0)), False)])

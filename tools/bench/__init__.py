@@ -1,10 +1,11 @@
 """Speed against peers and ceilings, measured side by side: `python -m tools.bench`."""
 
 import importlib
+import math
 import pathlib
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Row = dict[str, Any]
@@ -16,7 +17,8 @@ def row(
 ) -> Row:
   """Medians of alternating measurements, of which higher is better."""
   middle = statistics.median(ours), statistics.median(peer)
-  figures = {"ours": middle[0], "peer": middle[1], "ratio": middle[0] / middle[1], "target": target}
+  ratio = middle[0] / middle[1] if middle[1] else math.inf  # A peer may never reach a score.
+  figures = {"ours": middle[0], "peer": middle[1], "ratio": ratio, "target": target}
   return {"name": name, **figures, "unit": unit, "runs": {"ours": [*ours], "peer": [*peer]}}
 
 
@@ -45,6 +47,11 @@ def alternate(repeats: int, *measures: Callable[[], float]) -> list[list[float]]
   """Takes the measures in turn, so that a slow spell of the machine falls on all of them."""
   turns = [[measure() for measure in measures] for _ in range(repeats)]
   return [list(column) for column in zip(*turns, strict=True)]
+
+
+def faster(peers: Mapping[str, list[float]]) -> tuple[str, list[float]]:
+  """The name and the measurements of the peer with the highest median."""
+  return max(peers.items(), key=lambda peer: statistics.median(peer[1]))
 
 
 def measure_group(group: str, repeats: int) -> list[Row]:

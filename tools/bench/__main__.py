@@ -8,7 +8,7 @@ import pkgutil
 
 from tools import bench, runs
 
-_HELPERS = "__main__", "samples"
+_HELPERS = "__main__", "samples", "tables", "training"
 GROUPS = [m.name for m in pkgutil.iter_modules(bench.__path__) if m.name not in _HELPERS]
 
 

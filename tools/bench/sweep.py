@@ -5,11 +5,10 @@ import os
 import pathlib
 import subprocess
 import sys
-import tempfile
 import time
 
 from tools import runs
-from tools.bench import Row, alternate, row
+from tools.bench import Row, alternate, row, training
 from trainer.system import compile_cache
 
 CONFIG, SEEDS = "gin/ppo_cartpole.gin", 8
@@ -17,7 +16,7 @@ CONFIG, SEEDS = "gin/ppo_cartpole.gin", 8
 
 def runs_a_minute(scratch: pathlib.Path, as_sweep: bool) -> float:
   """Either side trains one seed at a time, and starts with an empty cache of compiled code."""
-  out = pathlib.Path(tempfile.mkdtemp(dir=scratch))
+  out = training.new_folder(scratch)
   sweep = "sweep", f"--gin_file={CONFIG}", f"--seeds={SEEDS}", f"--out={out}"
   apart = [runs.command(out / str(seed), CONFIG, f"Run.seed = {seed}") for seed in range(SEEDS)]
   variables, start = os.environ | {compile_cache.VARIABLE: str(out / "cache")}, time.perf_counter()

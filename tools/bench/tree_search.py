@@ -1,4 +1,4 @@
-"""Gumbel search against mctx's, with the same model and weights, and against that model alone."""
+"""Gumbel search against mctx's, with the same model and weights."""
 
 import functools
 import pathlib
@@ -11,11 +11,10 @@ import tensorflow as tf
 
 from tools import peers
 from tools.bench import Row, alternate, row
-from trainer.learner import xla
 from trainer.learner.runtime import Runtime
 from trainer.search import tree
 
-WIDTH, ACTIONS, SECONDS = 128, 6, 1.5
+WIDTH, ACTIONS, SECONDS = 128, 6, 1.0
 CASES = [(8, 16), (8, 32), (256, 16), (256, 32)]  # The batch, and simulations.
 
 
@@ -48,16 +47,6 @@ class Model:
     found = tree.search(self.predict(state).node, self.step, rule, key)
     return {"action": found.action, "policy": found.policy}
 
-  def alone(self, simulations: int, state: tf.Tensor, key: Any) -> dict[str, tf.Tensor]:
-    """As many calls of the model, with no tree."""
-
-    def step(index: tf.Tensor, state: tf.Tensor, action: tf.Tensor) -> tuple[tf.Tensor, ...]:
-      node = self.step(state, action, index).node
-      return index + 1, node.state, tf.argmax(node.logits, 1, tf.int32)
-
-    start = 0, state, tf.zeros(state.shape[:1], tf.int32)
-    return {"action": tf.while_loop(lambda index, *_: index < simulations, step, start)[2]}
-
 
 def compiled(fn: Callable[..., Any], simulations: int, state: np.ndarray) -> Callable[[], Any]:
   """Called as acting calls it, from NumPy arrays to NumPy arrays."""
@@ -78,21 +67,19 @@ def per_second(call: Callable[[], Any], work: int) -> float:
 
 
 def rows(scratch: pathlib.Path, repeats: int) -> list[Row]:
-  xla.compile_serially()  # As `Run.serial_jit = True` does. mctx has XLA's defaults.
-  weights, path, found = make_weights(), scratch / "case.npz", []
+  weights, found = make_weights(), []
   model = Model(weights)
-  for batch, simulations in CASES:
-    states = weights["states"][:batch]
-    policy = model.search(simulations, tf.constant(states), None)["policy"]
-    np.savez(path, **weights | {"states": states, "policy": policy})
-    calls = [compiled(fn, simulations, states) for fn in (model.search, model.alone)]
-    arguments = map(str, [path, simulations, SECONDS])
-    ours, ceiling, mctx = alternate(
-      repeats,
-      *[functools.partial(per_second, call, batch * simulations) for call in calls],
-      functools.partial(peers.measure, "mctx", "search", *arguments),
-    )
-    name = f"Gumbel search, batch {batch}, {simulations} simulations"
-    found.append(row(f"{name} / mctx", ours, mctx, 1.5, "simulations/s"))
-    found.append(row(f"{name} / the model alone", ours, ceiling, None, "simulations/s"))
+  with peers.warmed("mctx", "search") as mctx:
+    for batch, simulations in CASES:
+      states, path = weights["states"][:batch], scratch / f"{batch}-{simulations}.npz"
+      policy = model.search(simulations, tf.constant(states), None)["policy"]
+      np.savez(path, **weights | {"states": states, "policy": policy})
+      call = compiled(model.search, simulations, states)
+      ours, theirs = alternate(
+        repeats,
+        functools.partial(per_second, call, batch * simulations),
+        functools.partial(mctx, SECONDS, case=str(path), simulations=simulations),
+      )
+      name = f"Gumbel search, batch {batch}, {simulations} simulations / mctx"
+      found.append(row(name, ours, theirs, 1.5, "simulations/s"))
   return found

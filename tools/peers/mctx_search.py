@@ -1,13 +1,11 @@
-"""Times mctx's `gumbel_muzero_policy` on the model in an .npz file, and prints one JSON line."""
+"""Times mctx's `gumbel_muzero_policy` on the model in an .npz file."""
 
-import argparse
 import functools
-import json
-import time
 
 import jax
 import mctx
 import numpy as np
+import timing
 
 
 def predict(weights: dict, state: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -37,27 +35,22 @@ def search(
   return found.action, found.action_weights
 
 
-def main() -> None:
-  parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument("case", help="the weights, the roots' `states`, and the `policy` expected")
-  parser.add_argument("simulations", type=int)
-  parser.add_argument("seconds", type=float, help="how long to go on for")
-  arguments = parser.parse_args()
-  weights = {name: jax.numpy.asarray(value) for name, value in np.load(arguments.case).items()}
+def one_search(case: str, simulations: int) -> timing.Work:
+  """The `case` has the weights, the roots' `states`, and the `policy` expected."""
+  weights = {name: jax.numpy.asarray(value) for name, value in np.load(case).items()}
   states, expected = weights.pop("states"), weights.pop("policy")
-  call = functools.partial(search, weights, states, jax.random.PRNGKey(0), arguments.simulations)
+  call = functools.partial(search, weights, states, jax.random.PRNGKey(0), simulations)
+  silence, noise = jax.numpy.asarray(0.0), jax.numpy.asarray(1.0)
   # Without noise both must find the same policies, but for near ties, or they do different work.
-  if np.mean(np.abs(call(0.0)[1] - expected).max(axis=1) < 1e-3) < 0.85:
+  if np.mean(np.abs(call(silence)[1] - expected).max(axis=1) < 1e-3) < 0.85:
     raise SystemExit("mctx and Lockstep disagree about the improved policy.")
-  clock, noise = time.perf_counter, jax.numpy.asarray(1.0)
-  jax.block_until_ready(call(noise))
-  start, calls = clock(), 0
-  while clock() - start < arguments.seconds:
+
+  def work() -> int:
     jax.block_until_ready(call(noise))
-    calls += 1
-  rate = calls * len(states) * arguments.simulations / (clock() - start)
-  print(json.dumps({"steps_per_second": rate}))
+    return len(states) * simulations
+
+  return work
 
 
 if __name__ == "__main__":
-  main()
+  timing.serve(one_search)

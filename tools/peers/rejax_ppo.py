@@ -1,44 +1,40 @@
-"""Times rejax's PPO on 64 gymnax CartPole-v1 environments, and prints one JSON line.
+"""Times rejax's PPO on gymnax's CartPole-v1, with a config's settings and no evaluation."""
 
-A round is 128 steps of each environment, then 4 passes of 4 mini-batches, with separate 64-64 tanh
-networks. All the timed rounds are one compiled call, with no evaluation.
-"""
-
-import argparse
-import json
-import time
+from typing import Any
 
 import jax
 import rejax
+import timing
 
-ENVIRONMENTS, UNROLL, PASSES, MINI_BATCHES = 64, 128, 4, 4
+ROUNDS = 5  # In one compiled call.
 
 
-def main() -> None:
-  parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument("--rounds", type=int, default=100, help="rounds to time, after compiling")
-  rounds = parser.parse_args().rounds
+def rounds(settings: dict[str, Any]) -> timing.Work:
+  count, unroll = settings["OnPolicy.num_envs"], settings["OnPolicy.unroll"]
   ppo = rejax.PPO.create(
     env="CartPole-v1",
-    num_envs=ENVIRONMENTS,
-    num_steps=UNROLL,
-    num_epochs=PASSES,
-    num_minibatches=MINI_BATCHES,
-    agent_kwargs={"hidden_layer_sizes": (64, 64), "activation": "tanh"},
+    num_envs=count,
+    num_steps=unroll,
+    num_epochs=settings["OnPolicy.passes"],
+    num_minibatches=count * unroll // settings["Run.batch_size"],
+    normalize_rewards=settings["Normalization.rewards"],
+    agent_kwargs={
+      "hidden_layer_sizes": settings["MLP.hidden"],
+      "activation": settings["MLP.activation"],
+    },
   )
+  start = ppo.init_state(jax.random.PRNGKey(0))
 
   @jax.jit
-  def train(state: object, count: int) -> object:
-    return jax.lax.fori_loop(0, count, lambda _, each: ppo.train_iteration(each), state)
+  def train(state: Any) -> Any:
+    return jax.lax.fori_loop(0, ROUNDS, lambda _, each: ppo.train_iteration(each), state)
 
-  state = ppo.init_state(jax.random.PRNGKey(0))
-  for _ in range(2):  # The first call changes weak types in the state, so the second may compile.
-    state = jax.block_until_ready(train(state, 1))
-  start = time.perf_counter()
-  jax.block_until_ready(train(state, rounds))
-  seconds = time.perf_counter() - start
-  print(json.dumps({"steps_per_second": rounds * ENVIRONMENTS * UNROLL / seconds}))
+  def work() -> int:
+    jax.block_until_ready(train(start))
+    return ROUNDS * count * unroll
+
+  return work
 
 
 if __name__ == "__main__":
-  main()
+  timing.serve(rounds)

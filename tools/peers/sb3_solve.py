@@ -1,22 +1,20 @@
-"""Times Stable-Baselines3's PPO from this process's start until it solves CartPole-v1.
+"""Trains Stable-Baselines3's PPO on CartPole-v1 from a seed, and prints each evaluation's return.
 
-The settings are those tuned for that task in RL Baselines3 Zoo. It reports solutions a second.
+The settings are those tuned for that task in RL Baselines3 Zoo.
 """
 
-import json
 import sys
-import time
 
-STARTED = time.perf_counter()
+import stable_baselines3
+import torch
+from stable_baselines3.common import env_util, evaluation
+
 EVALUATE_STEPS = 5000
 
 
 def main() -> None:
-  import stable_baselines3
-  import torch
-  from stable_baselines3.common import callbacks, env_util
-
   torch.set_num_threads(1)
+  torch.distributions.Distribution.set_default_validate_args(False)
   model = stable_baselines3.PPO(
     "MlpPolicy",
     env_util.make_vec_env("CartPole-v1", 8),
@@ -30,16 +28,15 @@ def main() -> None:
     device="cpu",
     seed=int(sys.argv[1]),
   )
-  evaluation = callbacks.EvalCallback(
-    env_util.make_vec_env("CartPole-v1", 20),
-    callbacks.StopTrainingOnRewardThreshold(475),
-    n_eval_episodes=20,
-    eval_freq=EVALUATE_STEPS // 8,
-    verbose=0,
-  )
-  model.learn(100_000, evaluation)
-  assert evaluation.best_mean_reward >= 475
-  print(json.dumps({"steps_per_second": 1 / (time.perf_counter() - STARTED)}))
+  envs = env_util.make_vec_env("CartPole-v1", 20)
+
+  def evaluate(*_: object) -> bool:
+    if model.num_timesteps % EVALUATE_STEPS == 0:
+      mean, _ = evaluation.evaluate_policy(model, envs, 20)
+      print("epoch", model.num_timesteps // EVALUATE_STEPS, "eval/return_mean", mean, flush=True)
+    return True
+
+  model.learn(100_000, evaluate)
 
 
 if __name__ == "__main__":
