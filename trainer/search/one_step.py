@@ -149,8 +149,8 @@ class Table:
     for seats in zip(*others, strict=True):
       theirs = tf.stack([policy[:, seat] for seat in seats], axis=1)
       probs = tf.reshape(probs[..., None] * theirs[:, :, None], [games, players, -1])
-    if choices < _WIDE:
-      return tf.reduce_sum(self.payoffs * probs[:, :, None], axis=-1)
+    if choices < _WIDE:  # Term by term, since XLA on a CPU is slow to reduce a short last axis.
+      return tf.add_n([self.payoffs[..., k] * probs[:, :, None, k] for k in range(choices)])
     return tf.linalg.matvec(self.payoffs, probs)
 
 
