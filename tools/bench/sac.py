@@ -7,10 +7,15 @@ from tools import peers
 from tools.bench import Row, alternate, row, training
 
 TASK, SECONDS = ("Run.environment = @Gym()", "Gym.id = 'Pendulum-v1'"), 1.5
-# Each config, with epochs of about a second.
+# Each config, with epochs of about a second, in each of which it both acts and learns.
 CASES = {
   "64-64": ("gin/sac_pendulum.gin", "Run.epochs = 4"),
-  "256-256": ("examples/sac_walker.gin", "Run.epochs = 4", "OffPolicy.calls_per_epoch = 2"),
+  "256-256": (
+    "examples/sac_walker.gin",
+    "Run.epochs = 4",
+    "OffPolicy.calls_per_epoch = 2",
+    "OffPolicy.min_steps = 500",
+  ),
 }
 
 
