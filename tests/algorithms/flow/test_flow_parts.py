@@ -85,7 +85,16 @@ def test_chunks_are_measured_from_the_robot_along_the_objects_axes(points, targe
   local = frame.from_world(vector, window)
   np.testing.assert_allclose(local[0, 0], expected, rtol=1e-5)
   np.testing.assert_allclose(frame.to_world(local, window), vector, rtol=1e-5)
-  np.testing.assert_allclose(frame.features(window)[0, : len(robot)], robot, atol=1e-6)
+  np.testing.assert_allclose(frame.describe(window)[0, : len(robot)], robot, atol=1e-6)
+
+
+def test_a_distant_object_is_described_by_the_direction_of_the_workspace_and_its_axes():
+  spec = scene(points := [[2000, 0], [2000, 4]])
+  window = {"observation/at": tf.constant([[[2000.0, 2]]])}
+  window["observation/object"] = tf.reshape(np.float32(points), [1, 1, -1])
+  found = ActionFrame(spec, ActionVector(spec), "at", "object").describe(window)[0]
+  # Its axes are +y and -x, and the workspace lies towards -x.
+  np.testing.assert_allclose(found, [0, 0, 0, 1, 0, 0.5, -0.5, 0], atol=2e-3)
 
 
 @pytest.mark.parametrize(

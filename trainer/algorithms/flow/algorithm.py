@@ -49,7 +49,8 @@ class FlowImitation(Algorithm):
     relative_to: the observation that holds the current value of a position-controlled action, such
       as "state". Chunks are then predicted as offsets from it.
     keypoints: with `relative_to`, the observation that holds points on a rigid object, in the
-      action's 2 or 3 coordinates. Chunks are then predicted along that object's axes.
+      action's 2 or 3 coordinates. Chunks are then predicted along that object's axes, and the
+      policy sees its present pose in place of the points.
     action_scale: multiplies standardised actions before noise is added. Raise it where they are
       small beside the action's standard deviation, as offsets are.
     noise_draws: the noisy copies of each chunk in an update. They share one pass of the encoders.
@@ -195,14 +196,14 @@ class FlowImitation(Algorithm):
   ) -> tf.Tensor:
     """[B, width], from [B, history, ...] observations and [B, 1, L] texts in the data's units."""
     history = {}
-    for path in self._seen:
+    for path in (path for path in self._seen if path not in self._frame.described):
       value = self.inputs.prepare(path, merge_axes(window[path]))
       if self._seen[path].is_picture:
         images = tf.reshape(value, [-1, self.history, *value.shape[1:]])
         history[path] = augment.crop(images, self.crop, training)
       else:
         history[path] = tf.reshape(value, [-1, self.history * value.shape[1:].num_elements()])
-    if (features := self._frame.features(window)) is not None:
-      history["frame"] = features * self.action_scale
+    if self._frame.described:
+      history["frame"] = self._frame.describe(window) * self.action_scale
     texts = {path: window[path][:, 0] for path in self._spec.text}
     return network.encode(history, texts, training is not None)

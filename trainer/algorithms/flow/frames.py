@@ -10,12 +10,18 @@ from trainer.data.specs import Tensors
 
 # A step's motion is small beside the distances in a scene, and would otherwise be learned slowly.
 _MOTION_GAIN = 3.0
+# The inverse of the distance at which the way to the workspace's centre starts to saturate, in
+# standard deviations of the action.
+_REACH = 2.0
 
 
 class ActionFrame:
   """Its origin is the robot's position, if that is named, and its axes those of an object, if any.
 
   Its methods take a window of [B, history, ...] observations by path, in the data's units.
+
+  Attributes:
+    described: the observations that `describe` stands in for; none if there is no object.
   """
 
   def __init__(
@@ -24,6 +30,7 @@ class ActionFrame:
     self._spec, self._actions = spec, actions
     self._anchor = anchor_path(spec, relative_to)
     self._keypoints = _keypoints(spec, keypoints, self._anchor)
+    self.described = (self._anchor, self._keypoints) if self._keypoints else ()
 
   def from_world(self, chunk: tf.Tensor, window: Tensors) -> tf.Tensor:
     """[B, K, A] action vectors, in the frame."""
@@ -35,16 +42,18 @@ class ActionFrame:
       chunk = _project(chunk, tf.transpose(self._axes(window), [0, 2, 1])) / self._stretch()
     return chunk + self._origin(window)
 
-  def features(self, window: Tensors) -> tf.Tensor | None:
-    """[B, F], if there is an object: the robot, its motion and the workspace, as seen from that."""
-    if not (self._keypoints and self._anchor):
-      return None
+  def describe(self, window: Tensors) -> tf.Tensor:
+    """[B, F] the robot, its motion, the workspace and the world's axes, as seen from the object."""
     robot = tf.cast(window[self._anchor], tf.float32)
     centre = tf.reduce_mean(self._points(window), axis=1, keepdims=True)
     workspace, unit, _, _ = tf.unstack(self._actions.statistics)
     motion = _MOTION_GAIN * (robot[:, :-1] - robot[:, -1:])
-    vectors = tf.concat([robot - centre, motion, workspace - centre], axis=1)
-    seen = _project(vectors, self._axes(window)) / tf.reduce_mean(unit)
+    axes, unit = self._axes(window), tf.reduce_mean(unit)
+    # Far away only the direction counts, so an object in a new corner looks like a known one.
+    inwards = _REACH * (workspace - centre) / unit
+    inwards *= tf.math.rsqrt(1 + tf.reduce_sum(tf.square(inwards), axis=-1, keepdims=True))
+    vectors = tf.concat([(robot - centre) / unit, motion / unit, inwards], axis=1)
+    seen = tf.concat([_project(vectors, axes), axes / 2], axis=1)
     return tf.reshape(seen, [-1, seen.shape[1:].num_elements()])
 
   def _origin(self, window: Tensors) -> tf.Tensor | float:
