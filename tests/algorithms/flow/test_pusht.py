@@ -32,7 +32,7 @@ def test_from_keypoints(tmp_path, shared_data, seed):
   scores = commands.evaluate(flags.parse(["evaluate", str(tmp_path), f"--seed={1000 + seed}"]))
   assert scores["eval/episodes"] == 50
   score, solved = scores["eval/score"], scores["eval/success_rate"]
-  assert score >= 0.75 and solved >= 0.3  # Well below what docs/scores.md reports.
+  assert score >= 0.9 and solved >= 0.3  # Well below what docs/scores.md reports.
   if score < 0.95 or solved < 0.6:
     pytest.xfail(f"{score:.3f} with {solved:.0%} solved misses the target of 0.95 with 60%.")
 
