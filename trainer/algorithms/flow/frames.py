@@ -44,6 +44,7 @@ class ActionFrame:
 
   def describe(self, window: Tensors) -> tf.Tensor:
     """[B, F] the robot, its motion, the workspace and the world's axes, as seen from the object."""
+    assert self._anchor
     robot = tf.cast(window[self._anchor], tf.float32)
     centre = tf.reduce_mean(self._points(window), axis=1, keepdims=True)
     workspace, unit, _, _ = tf.unstack(self._actions.statistics)
