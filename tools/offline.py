@@ -16,7 +16,6 @@ import numpy as np
 
 import trainer
 from tools import peers, runs
-from trainer import config
 
 PPO_EPOCHS = {"HalfCheetah-v5": (1, 2, 4, 6), "Hopper-v5": (2, 4, 8, 12)}  # Of 50,000 steps each.
 # With the config's short horizon, Hopper learns to dive forwards and never to hop.
@@ -62,10 +61,8 @@ def write_for_d3rlpy(datasets: Sequence[trainer.Dataset], path: pathlib.Path) ->
 
 def d3rlpy(data: str, *flags: str) -> dict[str, float]:
   """Trains d3rlpy's IQL with the settings of gin/iql.gin, but for any that `flags` change."""
-  ours = config.Config((str(runs.ROOT / "gin/iql.gin"),))
-  names = "IQL.polyak", "IQL.inverse_temperature", "IQL.max_weight", "MLP.hidden"
-  settings = {name: ours.peek(name) for name in (*names, "Optimizer.learning_rate")}
-  updates = ours.peek("Run.epochs") * ours.peek("Run.steps_per_epoch")
+  settings = runs.settings("gin/iql.gin")
+  updates = settings["Run.epochs"] * settings["Run.steps_per_epoch"]
   return peers.report("d3rlpy", "iql", data, json.dumps(settings), f"--updates={updates}", *flags)
 
 

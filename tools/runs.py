@@ -7,12 +7,19 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trainer import config
 from trainer.rundir import status
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 # Metrics that depend on the clock or the machine, and so differ between two equal runs.
 TIMINGS = ("time/", "speed/", "memory/")
 rows = status.rows
+
+
+def settings(path: str, *bindings: str) -> dict[str, Any]:
+  """The literal values in a config, for a peer to use too."""
+  layered = config.Config((str(ROOT / path),), bindings)
+  return {name: value for name in layered.literals() if (value := layered.peek(name)) is not None}
 
 
 def command(run_dir: pathlib.Path | str, *arguments: str) -> list[str]:

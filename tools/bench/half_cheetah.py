@@ -21,6 +21,6 @@ def rows(scratch: pathlib.Path, repeats: int) -> list[Row]:
     arguments = *SETTINGS, f"Run.seed = {seed}"
     command = runs.command(training.new_folder(scratch), *arguments)
     ours.append(training.successes_a_minute(command, *GOAL))
-    command = peers.command("sbx", "return", json.dumps(training.settings(*arguments)))
+    command = peers.command("sbx", "return", json.dumps(runs.settings(*arguments)))
     sbx.append(training.successes_a_minute(command, *GOAL))
   return [row("HalfCheetah to a return of 3,000 / SBX", ours, sbx, 2, "a minute")]

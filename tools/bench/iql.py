@@ -4,13 +4,12 @@ import functools
 import os
 import pathlib
 import statistics
-import tempfile
 
 import numpy as np
 
 import trainer
 from tools import offline, runs
-from tools.bench import Row, alternate, row
+from tools.bench import Row, alternate, row, training
 
 
 def write(path: pathlib.Path) -> trainer.Dataset:
@@ -24,7 +23,7 @@ def write(path: pathlib.Path) -> trainer.Dataset:
 
 
 def ours(scratch: pathlib.Path, data: str) -> float:
-  run_dir = pathlib.Path(tempfile.mkdtemp(dir=scratch))
+  run_dir = training.new_folder(scratch)
   settings = f"Records.paths = {data!r}", "Run.epochs = 4", "Run.steps_per_epoch = 256"
   runs.train(run_dir, "gin/iql.gin", *settings)
   return statistics.median(found["speed/updates_per_second"] for found in runs.rows(run_dir)[2:])

@@ -3,7 +3,7 @@
 import functools
 import pathlib
 
-from tools import peers
+from tools import peers, runs
 from tools.bench import Row, alternate, row, training
 
 # Its settings are also those of RL Baselines3 Zoo for Atari.
@@ -15,6 +15,6 @@ def rows(scratch: pathlib.Path, repeats: int) -> list[Row]:
     ours, sb3 = alternate(
       repeats,
       functools.partial(training.steps_per_second, scratch, CONFIG, *BRIEF),
-      functools.partial(learn, 5, library="stable_baselines3", settings=training.settings(CONFIG)),
+      functools.partial(learn, 5, library="stable_baselines3", settings=runs.settings(CONFIG)),
     )
   return [row("PPO on Pong / Stable-Baselines3", ours, sb3, 1.2, "steps/s")]

@@ -3,7 +3,7 @@
 import functools
 import pathlib
 
-from tools import peers
+from tools import peers, runs
 from tools.bench import Row, alternate, row, training
 
 TASK, SECONDS = ("Run.environment = @Gym()", "Gym.id = 'Pendulum-v1'"), 1.5
@@ -23,7 +23,7 @@ def rows(scratch: pathlib.Path, repeats: int) -> list[Row]:
   found = []
   with peers.warmed("sbx", "learn") as learn:
     for name, arguments in CASES.items():
-      settings = training.settings(*arguments, *TASK)
+      settings = runs.settings(*arguments, *TASK)
       ours, sbx = alternate(
         repeats,
         functools.partial(training.steps_per_second, scratch, *arguments, *TASK),

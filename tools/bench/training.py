@@ -10,13 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from tools import runs
-from trainer import config
-
-
-def settings(path: str, *bindings: str) -> dict[str, Any]:
-  """The literal values in a config, for a peer to use too."""
-  layered = config.Config((str(runs.ROOT / path),), bindings)
-  return {name: value for name in layered.literals() if (value := layered.peek(name)) is not None}
 
 
 def new_folder(scratch: pathlib.Path) -> pathlib.Path:
