@@ -49,6 +49,27 @@ def test_the_losses_by_hand(jit):
     np.testing.assert_allclose(found[name], expected, rtol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_return_of_three_steps_stops_with_its_episode_and_bootstraps_from_there(jit):
+  sac = make(discount=0.5, alpha=1e-9, return_steps=3)
+  sac.critics["q"].minimum = lambda inputs, target=False: inputs["observation"][:, 0]
+  batch = soft_parts.batch(
+    SPEC,
+    3,
+    sac.sequence_length,
+    reward=[[1.0, 2.0, 4.0]] * 3,
+    terminated=[[False] * 3, [False, True, False], [False] * 3],
+    truncated=[[False] * 3, [False] * 3, [False, True, False]],
+    next_observation=[[[2.0] * 3, [4.0] * 3, [6.0] * 3]] * 3,
+  )
+
+  def error():  # The online critics start at 0, so this is the target.
+    return sac.loss(batch, soft_parts.Still(3))["td_error"].values
+
+  found = tf.function(error, jit_compile=True, autograph=False)() if jit else error()
+  np.testing.assert_allclose(found, [3 + 6 / 8, 2, 2 + 4 / 4], rtol=1e-5)
+
+
 def test_targets_start_as_copies_and_then_lag():
   sac = make(polyak=0.9)
   online, target = sac.critics["q"].online[1], sac.critics["q"].targets[1]
@@ -75,7 +96,9 @@ def test_a_fixed_temperature_has_no_objective():
   assert "temperature_loss" not in sac.loss(soft_parts.batch(SPEC, 1), soft_parts.Still(1))
 
 
-@pytest.mark.parametrize("name, value", [("discount", 2), ("polyak", 1), ("alpha", 0)])
+@pytest.mark.parametrize(
+  "name, value", [("discount", 2), ("polyak", 1), ("alpha", 0), ("return_steps", 0)]
+)
 def test_bad_settings_are_named(name, value):
   with pytest.raises(errors.InputError, match=f"SAC.{name}"):
     make(**{name: value})

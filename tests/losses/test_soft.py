@@ -41,7 +41,7 @@ def test_rewards_are_summed_up_to_the_next_choice(compiled):
   terminated = np.array([[0, 0, 0], [0, 0, 1], [0, 1, 0], [0, 0, 0], [0, 0, 0]], bool)
   truncated = np.array([[0, 0, 0], [0, 0, 0], [0, 0, 0], [1, 0, 0], [0, 0, 0]], bool)
   phase = tf.constant([0, 1, 0, 0, 2])
-  total, last, factor = compiled(soft.rest_of_choice)(reward, terminated, truncated, phase, 0.5)
+  total, last, factor = compiled(soft.n_step_rewards)(reward, terminated, truncated, 0.5, phase)
   # Each discounted reward is 1. The second row's end comes after its next choice.
   np.testing.assert_allclose(total, [3, 2, 2, 1, 1], rtol=1e-6)
   assert last.numpy().tolist() == [2, 1, 1, 0, 0]

@@ -82,18 +82,28 @@ class SoftActorCriticBase(Algorithm):
 @gin.configurable(denylist=["spec"])
 @dataclasses.dataclass(eq=False)
 class SAC(SoftActorCriticBase):
-  """Soft actor-critic (Haarnoja et al. 2018), with twin critics and a learned temperature."""
+  """Soft actor-critic (Haarnoja et al. 2018), with twin critics and a learned temperature.
+
+  Attributes:
+    return_steps: n of the critics' n-step return, which has no off-policy correction. A batch has
+      sequences of this many steps, and `OffPolicy.train_ratio` counts them all.
+  """
+
+  return_steps: int = 1
 
   reads: ClassVar[tuple[str, ...]] = (
     "observation",
     "action",
     "reward",
     "terminated",
+    "truncated",
     "next_observation",
   )
 
   def __post_init__(self) -> None:
     super().__post_init__()
+    config.Check(self).positive("return_steps")
+    self.sequence_length = self.return_steps
     self.box = actor_critic.ActionBox(self.spec)
     self.inputs = actor_critic.ObservationEncoder(self.spec)
     self.actor = actor_critic.GaussianActor(self.network, self.inputs.example(), [self.box.size])
@@ -113,12 +123,16 @@ class SAC(SoftActorCriticBase):
   def loss(self, batch: Batch, context: Context) -> Terms:
     step = Batch({path: v[:, 0] if v.shape.rank > 1 else v for path, v in batch.flat.items()})
     critics, alpha = self.critics["q"], self._alpha(step)
-    inputs, next_inputs = self.inputs(step.observation), self.inputs(step.next_observation)
+    reward, last, factor = soft.n_step_rewards(
+      batch.reward, batch.terminated, batch.truncated, self.discount
+    )
+    inputs = self.inputs(step.observation)
+    next_inputs = self.inputs(soft.at_step(batch.next_observation, last))
 
     next_action, next_log_prob = self._sample(next_inputs, context)
     next_inputs |= {"action": next_action}
     next_value = critics.minimum(next_inputs, target=True) - alpha * next_log_prob
-    target = soft.backup(step.reward, step.terminated, next_value, self.discount)
+    target = tf.stop_gradient(reward + factor * next_value)
     taken = inputs | {"action": self.box.to_unit(step.action)}
     q = critics(taken, context.training)
     error = q - target
@@ -139,16 +153,16 @@ class SAC(SoftActorCriticBase):
       target_entropy = -self.target_entropy_factor * self.box.size
       loss = soft.temperature_loss(alpha, -log_prob, target_entropy)
       terms["temperature_loss"] = Loss(loss, objective="temperature")
-    return terms | self._more_terms(step, taken, next_inputs, td_error, context)
+    return terms | self._more_terms(batch, taken, next_inputs, td_error, context)
 
   def _alpha(self, step: Batch) -> tf.Tensor:
     """The temperature, or [B] of them."""
     return tf.exp(self.log_alpha)
 
   def _more_terms(
-    self, step: Batch, taken: Tensors, next_inputs: Tensors, td_error: tf.Tensor, context: Context
+    self, batch: Batch, taken: Tensors, next_inputs: Tensors, td_error: tf.Tensor, context: Context
   ) -> dict[str, Loss | Metric | Priority]:
-    """A subclass's terms, given [B, ...] steps and the critics' inputs for them and the next."""
+    """A subclass's terms, given the critics' inputs at each sequence's start and where it ends."""
     return {}
 
   def _make_critics(self, count: int) -> actor_critic.Critics:

@@ -1,6 +1,7 @@
 """The maths of soft actor-critic (Haarnoja et al. 2018) and of HSD-3 (Gehring et al. 2021)."""
 
 import math
+from typing import Any
 
 import tensorflow as tf
 
@@ -35,29 +36,40 @@ def temperature_loss(alpha: tf.Tensor, entropy: tf.Tensor, target: float) -> tf.
   return alpha * tf.stop_gradient(entropy - target)
 
 
-def rest_of_choice(
-  reward: tf.Tensor, terminated: tf.Tensor, truncated: tf.Tensor, phase: tf.Tensor, discount: float
+def n_step_rewards(
+  reward: tf.Tensor,
+  terminated: tf.Tensor,
+  truncated: tf.Tensor,
+  discount: float,
+  phase: tf.Tensor | int = 0,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-  """Sums the rewards up to the next high-level choice, which comes every T steps.
+  """Sums each sequence's rewards, up to its end or its episode's.
 
   Args:
     reward: [B, T].
     terminated: [B, T], where an episode terminates.
     truncated: [B, T], where an episode is truncated.
-    phase: [B] int32, the steps between the last choice and each sequence's first step.
     discount: discount factor per step.
+    phase: [B] int32: end this many steps early, such as at the next high-level choice.
 
   Returns:
     [B] each of: the discounted sum, the index of the last step in it, and the factor on the value
     of that step's successor.
   """
   times = tf.range(reward.shape[1])
-  stops = terminated | truncated | (times + phase[:, None] >= reward.shape[1] - 1)
+  stops = terminated | truncated | (times + tf.reshape(phase, [-1, 1]) >= reward.shape[1] - 1)
   last = tf.reduce_min(tf.where(stops, times, reward.shape[1] - 1), axis=1)
   discounted = reward * discount ** tf.cast(times, tf.float32)
   total = tf.reduce_sum(tf.where(times <= last[:, None], discounted, 0.0), axis=1)
   over = tf.gather(terminated, last, batch_dims=1)
   return total, last, tf.where(over, 0.0, discount ** tf.cast(last + 1, tf.float32))
+
+
+def at_step(sequences: Any, index: tf.Tensor) -> Any:
+  """[B, T, ...] tensors, perhaps nested -> [B, ...], each row at its own index."""
+  return tf.nest.map_structure(
+    lambda x: x[:, 0] if x.shape[1] == 1 else tf.gather(x, index, batch_dims=1), sequences
+  )
 
 
 def choice_entropy(logits: tf.Tensor) -> tf.Tensor:

@@ -242,6 +242,20 @@ def test_rows_that_are_not_reanalysed_keep_what_acting_found_and_take_turns(shar
     made.add_targets(batch(*rows), context(4))
 
 
+def test_reanalysis_can_search_less_than_acting_does():
+  gin.parse_config(
+    ["SampledActions.wide_samples = 5", "reanalysis/SampledActions.wide_samples = 1"]
+  )
+  made = agent(TORQUES)
+  data = batch("...", action=np.ones([1, 3, 1], np.float32))
+  assert made.add_targets(data, context())["extra/target/candidates"].shape == (1, 3, 4 + 1, 1)
+  plan = made.planner(made.online, made.online.encode(tf.zeros([1, 1])), None, None)
+  assert plan.target.candidates.shape == (1, 4 + 5, 1)
+  gin.parse_config("reanalysis/SampledActions.family = 'truncated'")
+  with pytest.raises(errors.InputError, match=r"reanalysis/SampledActions\.family"):
+    agent(TORQUES)
+
+
 def test_targets_lag_by_one_to_two_periods_and_noise_is_redrawn_at_every_update():
   made, lags, noises = agent(model={"noisy_policy": True}, target_steps=3), [], set()
   for step in range(9):
@@ -341,6 +355,16 @@ def test_the_squashed_policy_and_its_wide_samples():
   twice = target._replace(candidates=tf.tile(samples, [1, 1, 2]))
   best = sampled_actions(2).loss(tf.repeat(outputs, 2, axis=1), twice)
   assert float(best[0]) == pytest.approx(-2 * log_prob[0], rel=1e-3)
+
+
+def test_a_wide_policy_that_imitates_clipped_actions_narrows():
+  kind, outputs = sampled_actions(), tf.Variable([[0.0, 5.0]])  # Its standard deviation is 6.1.
+  edges = tf.constant([[[-0.999], [0.999]]])
+  with tf.GradientTape() as tape:
+    loss = kind.loss(outputs, actions.PolicyTarget(tf.constant([[0.5, 0.5]]), None, edges))
+  std, u = math.log1p(math.exp(6)) + 0.1, math.atanh(0.999)
+  expected = (1 / std - u**2 / std**3) / (1 + math.exp(-6))
+  assert float(tape.gradient(loss, outputs)[0, 1]) == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_truncated_policy_is_both_sampled_and_trained():

@@ -55,6 +55,17 @@ def test_the_point_robots_tasks_under_exact_estimates(settings, joint, counts):
   assert count != 13 or list(weights(curriculum, state)) == THIRTEEN.split()
 
 
+def test_the_other_initial_tasks_wait_for_the_opening_to_end_and_then_have_their_weights():
+  settings = {"combine_after_steps": 10, "task_weighting": "downrank_new", "feature_rank_max": 1}
+  curriculum = make(goal_dims={"0": 3, "1": 1, "0,1": 2}, opening_tasks=["0"], **settings)
+  state = epoch(curriculum, curriculum.start(), 0.5, steps=9)
+  assert weights(curriculum, state) == {"0": 3}
+  state = epoch(curriculum, state, 0.5, steps=10)
+  assert weights(curriculum, state) == {"0": 3, "1": 1, "0,1": 2}
+  with pytest.raises(errors.InputError, match=r"Curriculum\.opening_tasks.*'0', '1', '2'"):
+    make(opening_tasks=["0,1"])
+
+
 def test_the_best_candidates_are_added_with_their_score():
   curriculum = make(max_new_tasks=2, combine_after_steps=10, lp_new_task=0.3, ctrl_eps=0.7)
   assert epoch(curriculum, curriculum.start(), 0.3, 0.5, 0.8, steps=9).active.sum() == 3

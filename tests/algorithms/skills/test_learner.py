@@ -64,6 +64,16 @@ def test_temperatures_and_reachability_by_hand(per_task_alpha, alphas):
   assert terms["task_td_error"].labels[:4] == ("0", "1", "2", "0,1")
 
 
+def test_reachability_over_several_steps_counts_only_the_first_goal():
+  skills = make(return_steps=2)
+  soft_parts.fix(skills.critics["reachability"].targets, 0.75)
+  reached = [[False, True], [False, True], [False, False]]
+  last = [[False, True], [True, True], [False, False]]
+  flags = {"extra__reached": reached, "extra__last": last, "extra__task": [[0, 0]] * 3}
+  terms = skills.loss(soft_parts.batch(skills.spec, 3, 2, **flags), soft_parts.Still(3))
+  np.testing.assert_allclose(terms["reachability_loss"].values, [1, 0, 0.75**2])
+
+
 @pytest.mark.parametrize("mode, sampling", [("reachability", "uniform"), ("rollouts", "uncertain")])
 def test_a_missing_reachability_net_is_noticed_at_start(mode, sampling):
   with pytest.raises(errors.InputError, match=r"Skills\.update_reachability"):

@@ -145,12 +145,24 @@ class SampledActions:
   def loss(self, outputs: tf.Tensor, target: PolicyTarget) -> tf.Tensor:
     if self.best_action_loss or (self.best_action_loss is None and self.encoded_size > 1):
       best = tf.gather(target.candidates, target.choice, batch_dims=target.choice.shape.rank)
-      return -self._policy(outputs).log_prob(best)
-    log_prob = self._policy(outputs[..., None, :]).log_prob(target.candidates)
+      return -self._log_prob(outputs, best)
+    log_prob = self._log_prob(outputs[..., None, :], target.candidates)
     return -tf.reduce_sum(target.policy * log_prob, axis=-1)
 
   def entropy(self, outputs: tf.Tensor) -> tf.Tensor:
     return self._policy(outputs).entropy()
+
+  def _log_prob(self, outputs: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+    """A clipped action counts as lying where it was clipped, and not anywhere in the tail beyond.
+
+    Fitted to the tail, the policy would widen without limit, by imitating its own wide samples.
+    """
+    if self.family != "squashed":
+      return self._policy(outputs).log_prob(action)
+    mean, std = self.moments(outputs)
+    action = tf.clip_by_value(action, -_EDGE, _EDGE)
+    cost = tf.square((tf.atanh(action) - mean) / std) / 2 + tf.math.log(std * math.sqrt(math.tau))
+    return -tf.reduce_sum(cost + tf.math.log1p(-tf.square(action)), axis=-1)
 
   def _policy(self, outputs: tf.Tensor) -> distributions.Distribution:
     mean, std = self.moments(outputs)

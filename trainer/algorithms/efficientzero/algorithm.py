@@ -38,7 +38,8 @@ class EfficientZero(Algorithm):
     spec: the data's fields.
     model: the world model; by default `@ImageModel` if there is an image observation, else
       `@VectorModel`.
-    search: the tree search: `@GumbelSearch` or `@PUCTSearch`.
+    search: the tree search: `@GumbelSearch` or `@PUCTSearch`. Bindings in the scope `reanalysis/`,
+      of it and of `SampledActions`, apply only to the search that makes targets.
     values: output encoding of values: `@TwoHot` or `@Symlog`, configured in the scope `value/`.
     rewards: output encoding of rewards: `@TwoHot` or `@Symlog`, configured in the scope `reward/`.
     discount: discount factor (gamma) per agent step, so raise it to the power of any action repeat.
@@ -117,6 +118,13 @@ class EfficientZero(Algorithm):
       prefix_steps=self.prefix_steps,
       edge_steps=self.edge_steps,
     )
+    with gin.config_scope("reanalysis"):
+      rule, kind = self.search(), actions.of(self.spec)
+    for name in ("one_hot", "family", "best_action_loss"):
+      ours, theirs = getattr(self.actions, name, None), getattr(kind, name, None)
+      setting = f"reanalysis/{type(kind).__name__}.{name}"
+      config.require(ours == theirs, setting, theirs, "is not for the search alone: drop the scope")
+    self._replanner = dataclasses.replace(self.planner, rule=rule, actions=kind)
     self.stacker = Frames(self.spec, self.frames, self.terminal_flag)
     self.sequence_length = self.frames - 1 + self.reanalysis.steps(self.unroll_steps)
     sizes = Sizes(
@@ -173,7 +181,7 @@ class EfficientZero(Algorithm):
 
   def add_targets(self, batch: Batch, context: Context) -> Batch:
     target = self.reanalysis(
-      self.target, self.planner, self.stacker, self.unroll_steps, context.step, batch, context
+      self.target, self._replanner, self.stacker, self.unroll_steps, context.step, batch, context
     )
     return batch.with_extra(target=target)
 

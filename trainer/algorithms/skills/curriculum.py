@@ -4,7 +4,7 @@ Every task that could ever be added has an index from the start, so no shape eve
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import gin
@@ -51,6 +51,8 @@ class Curriculum:
     feature_rank_max: maximum number of feature groups that an added task combines.
     max_new_tasks: maximum number of tasks added in one epoch.
     combine_after_steps: environment steps before any task is added.
+    opening_tasks: keys of the initial tasks to train on until `combine_after_steps`, when the
+      others are added; by default all. A hard skill such as walking is found sooner alone.
     task_weighting: how tasks are sampled: "uniform"; by absolute learning progress ("lp") or its
       running average ("lp_smooth"); by TD error ("tderr"); or with the weight `downrank` for added
       tasks ("downrank_new") or for their parents ("downrank_combined").
@@ -66,6 +68,7 @@ class Curriculum:
   feature_rank_max: int = 99
   max_new_tasks: int = 1000
   combine_after_steps: int = 0
+  opening_tasks: Sequence[str] | None = None
   task_weighting: Literal[
     "uniform", "lp", "lp_smooth", "downrank_new", "downrank_combined", "tderr"
   ] = "uniform"
@@ -85,6 +88,13 @@ class Curriculum:
     self.tasks = sorted({*first, *later}, key=lambda task: (len(task), task))
     self.keys = [goal_space.key_of(task) for task in self.tasks]
     self.masks = np.array([self.space.mask(task) for task in self.tasks])
+    self._first_weights = np.array([first.get(task, 0.0) for task in self.tasks])
+    opening = {
+      goal_space.parse(key, "Curriculum.opening_tasks") for key in self.opening_tasks or ()
+    }
+    rule = f"must list some of the initial tasks: {[goal_space.key_of(task) for task in first]}"
+    check("opening_tasks", opening <= first.keys(), rule)
+    self._opening = np.array([task in (opening or first) for task in self.tasks])
     indices = {task: index for index, task in enumerate(self.tasks)}
     self._parents = {}
     for task in later:
@@ -93,7 +103,7 @@ class Curriculum:
         self._parents[indices[task]] = [indices[parent] for parent in parents]
 
   def start(self) -> CurriculumState:
-    weight = np.array([self.space.first_tasks.get(task, 0.0) for task in self.tasks])
+    weight = self._first_weights * self._opening
     unknown = (np.full(len(weight), np.nan) for _ in range(4))
     return CurriculumState(weight, weight > 0, np.zeros(len(weight), bool), *unknown)
 
@@ -140,6 +150,9 @@ class Curriculum:
   def advance(self, state: CurriculumState, steps: int) -> CurriculumState:
     """Adds the best tasks whose parents are all controllable, and weights all anew."""
     state, ready = CurriculumState(*map(np.copy, state)), self.controllable(state)
+    due = (self._first_weights > 0) & ~state.active & (steps >= self.combine_after_steps)
+    state.active[due], state.weight[due] = True, self._first_weights[due]
+    state.progress[due] = self.lp_new_task
     scores = {
       index: state.control[parents].prod()
       for index, parents in self._parents.items()

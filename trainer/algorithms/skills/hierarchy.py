@@ -113,13 +113,10 @@ class HSD3(SoftActorCriticBase):
   def loss(self, batch: Batch, context: Context) -> Terms:
     critics, count = self.critics["q"], len(self._keys)
     phase, space = (tf.cast(batch[f"extra/{name}"][:, 0], tf.int32) for name in ("phase", "space"))
-    reward, last, factor = soft.rest_of_choice(
-      batch.reward, batch.terminated, batch.truncated, phase, self.discount
+    reward, last, factor = soft.n_step_rewards(
+      batch.reward, batch.terminated, batch.truncated, self.discount, phase
     )
-    next_observation = tf.nest.map_structure(
-      lambda x: tf.gather(x, last, batch_dims=1), batch.next_observation
-    )
-    next_inputs = self.inputs(next_observation)
+    next_inputs = self.inputs(soft.at_step(batch.next_observation, last))
     goal, elapsed = batch["extra/goal"][:, 0], phase + last + 1
     new_goal_value, _, _ = self._value(next_inputs, context, target=True)
     # A time limit, or the end of an actor's rollout, truncates a goal that would still be held.

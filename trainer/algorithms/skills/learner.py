@@ -177,19 +177,21 @@ class Skills(SAC):
     return tf.gather(alpha, step["extra/task"]) if self.per_task_alpha else alpha
 
   def _more_terms(
-    self, step: Batch, taken: Tensors, next_inputs: Tensors, td_error: tf.Tensor, context: Context
+    self, batch: Batch, taken: Tensors, next_inputs: Tensors, td_error: tf.Tensor, context: Context
   ) -> dict[str, Loss | Metric | Priority]:
-    task, labels = step["extra/task"], tuple(self.curriculum.keys)
+    task, labels = batch["extra/task"][:, 0], tuple(self.curriculum.keys)
     terms: dict[str, Loss | Metric | Priority] = {
       "task_td_error": Metric(td_error, by=task, labels=labels)
     }
     if self.update_reachability:
       critics = self.critics["reachability"]
-      reached, later = (
-        tf.cast(step["extra/reached"], tf.float32),
-        critics.minimum(next_inputs, target=True),
+      reached, _, factor = soft.n_step_rewards(
+        tf.cast(batch["extra/reached"], tf.float32),
+        tf.cast(batch["extra/last"], tf.bool),
+        batch.terminated | batch.truncated,
+        discount=1.0,
       )
-      target = soft.backup(reached, tf.cast(step["extra/last"], tf.bool), later, discount=1.0)
+      target = tf.stop_gradient(reached + factor * critics.minimum(next_inputs, target=True))
       error = critics(taken, context.training)[0] - target
       terms["reachability_loss"] = Loss(tf.square(error), objective="reachability")
     return terms

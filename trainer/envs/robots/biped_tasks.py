@@ -20,10 +20,11 @@ class BipedTask:
     planar: whether the robot is the Walker, which moves in the plane y = 0.
     steps: the time limit of an episode.
     fall_reward: replaces the reward of a step on which the robot falls.
+    watches: whether `watch` must see every step of the simulator, which is slower.
   """
 
   steps: float = math.inf
-  fall_reward = 0.0
+  fall_reward, watches = 0.0, False
 
   def __init__(self, spec: Any, planar: bool):
     self.planar, self._mujoco = planar, extras.need("mujoco", "dmc")
@@ -72,7 +73,7 @@ class GoalWall(RewardedTask):
   It observes the ball's position, with x and y relative to the torso, and its velocity.
   """
 
-  steps = 250
+  steps, watches = 250, True
   _BALL_X, _LINE_X, _WALL_X, _TARGET_RADIUS = 2.5, 4.0, 6.5, 0.4
 
   def __init__(self, spec: Any, planar: bool):

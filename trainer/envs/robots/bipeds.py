@@ -101,12 +101,17 @@ class Biped(simulation.MujocoRobot):
     """Advances one step. Returns the task's reward, and whether the task has ended."""
     mujoco, model, data = self._mujoco, self.model, self.data
     # The halves of `mj_step` in reverse, which keeps poses and contacts as new as the joints.
-    for left in reversed(range(self._substeps)):
-      mujoco.mj_step2(model, data)
-      if not left:
-        mujoco.mj_rnePostConstraint(model, data)  # For the contact forces on each body.
-      mujoco.mj_step1(model, data)
-      self.task.watch(data)
+    mujoco.mj_step2(model, data)
+    if self.task.watches:
+      for _ in range(self._substeps - 1):
+        mujoco.mj_step1(model, data)
+        self.task.watch(data)
+        mujoco.mj_step2(model, data)
+    else:
+      mujoco.mj_step(model, data, self._substeps - 1)
+    mujoco.mj_rnePostConstraint(model, data)  # For the contact forces on each body.
+    mujoco.mj_step1(model, data)
+    self.task.watch(data)
     return self.task.advance(model, data)
 
   @functools.cached_property
