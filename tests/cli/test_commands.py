@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import subprocess
 import sys
 
@@ -43,6 +44,24 @@ def test_collect_imitate_evaluate(lockstep, expert, tmp_path):
   harness.train(tmp_path / "clone", "gin/imitation.gin", harness.paths(tmp_path / "demos"))
   score = lockstep("evaluate", tmp_path / "clone", "--episodes=70", "--json")
   assert score["eval/return_mean"] >= 450 and score["eval/episodes"] == 70
+
+
+def test_a_run_without_an_environment_says_how_to_name_one(lockstep, tmp_path, caplog):
+  with trainer.RolloutWriter(tmp_path / "demos") as writer:
+    for _ in range(3):
+      writer.add_episode(np.eye(4, 3), np.eye(3, 1), np.ones(3), terminated=False)
+  run = tmp_path / "clone"
+  with caplog.at_level("INFO", "absl"):
+    harness.train(run, *harness.IMITATION, harness.paths(tmp_path / "demos"), "Run.jit = False")
+  refusal = lockstep("evaluate", run, status=2)
+  flags = refusal[refusal.index("--gin_param") :].strip()
+  assert flags in caplog.text and "--episodes" not in refusal
+  pasted = shlex.split(flags.replace("NAME", "Pendulum-v1"))
+  assert lockstep("evaluate", run, *pasted, "--episodes=1", "--json")["eval/length_mean"] == 200
+  refusal = lockstep(
+    "collect", run, tmp_path / "out", "--gin_param=Evaluation.episodes = 0", status=2
+  )
+  assert "--episodes=N" in refusal and "Gym" not in refusal
 
 
 def test_inspect_a_run_and_evaluate_any_of_its_checkpoints(lockstep, expert):

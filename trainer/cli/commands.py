@@ -28,11 +28,6 @@ from trainer.rundir import portable
 from trainer.stage import Stage
 from trainer.system import durable, files, ledger
 
-_NOTHING_TO_PLAY = (
-  "There is nothing to play. Give --episodes=N above 0 and, if the run has no environment, "
-  "--gin_param='Evaluation.environment = @Gym()' --gin_param='Gym.id = \"NAME\"'."
-)
-
 
 @contextlib.contextmanager
 def opened(arguments: argparse.Namespace) -> Iterator[tuple[Run, assemble.Stored, Algorithm]]:
@@ -57,6 +52,12 @@ def _settings(arguments: argparse.Namespace, **settings: Any) -> evaluation.Eval
   if arguments.sample:
     settings["greedy"] = False
   return evaluation.Evaluation(**settings)
+
+
+def _nothing_to_play(settings: evaluation.Evaluation, agent: Algorithm) -> errors.InputError:
+  advice = "" if settings.episodes else " Give --episodes=N above 0."
+  reason = assemble.why_no_evaluation(settings, agent)
+  return errors.InputError(f"There is nothing to play: {reason}{advice}")
 
 
 def stage_of(run: Run, saved: assemble.Stored) -> Stage:
@@ -92,7 +93,7 @@ def evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     runtime = Runtime(jit=run.jit, eager=run.eager)
     judge = assemble.judge(run, saved.spec, agent, runtime, Task.local(), settings, **request)
     if not judge:
-      raise errors.InputError(_NOTHING_TO_PLAY)
+      raise _nothing_to_play(settings, agent)
     for flag in ("opponent", "games"):
       if getattr(arguments, flag) and not judge.takes_opponent:
         raise errors.InputError(f"--{flag}: {type(agent).__name__} is not scored in a match.")
@@ -114,7 +115,7 @@ def collect(arguments: argparse.Namespace) -> dict[str, Any]:
     runtime = Runtime(jit=run.jit, eager=run.eager)
     stage = assemble.stage(run, saved.spec, runtime, Task.local(), settings)
     if not (stage.environment and settings.episodes and agent.can_act):
-      raise errors.InputError(_NOTHING_TO_PLAY)
+      raise _nothing_to_play(settings, agent)
     # A policy trained on these episodes is then evaluated on others.
     stage = dataclasses.replace(stage, seed=stage.seed + 1)
     judge = ReturnJudge(stage, settings.trial(), agent, saved.spec, runtime)

@@ -134,3 +134,15 @@ def judge(
   return (
     ReturnJudge(place, trial, agent, spec, runtime) if place.environment and agent.can_act else None
   )
+
+
+def why_no_evaluation(settings: Evaluation, agent: Algorithm) -> str:
+  """Why no episode can be played, and what to set."""
+  if not settings.episodes:
+    return "Evaluation.episodes is 0."
+  if not agent.can_act:
+    return f"{type(agent).__name__} has no `policy` and no `act` method."
+  return (
+    "the run names no environment. For a Gymnasium one, add both of these: "
+    "--gin_param='Evaluation.environment = @Gym()' --gin_param='Gym.id = \"NAME\"'"
+  )

@@ -95,7 +95,7 @@ def build(setup: Setup, source: Source, checkpoints: Checkpoints) -> tuple[Learn
   if task.has_evaluator and not judge:
     raise errors.InputError("The evaluator has nothing to do: set Evaluation.environment.")
   if not judge:
-    logging.info("There is no evaluation: it needs Evaluation.environment, and episodes above 0.")
+    logging.info("There is no evaluation: %s", assemble.why_no_evaluation(scoring, algorithm))
   evaluator = evaluation.Evaluator(setup, scoring, judge, algorithm) if judge else None
   epochs = Epochs(setup, source, learner, checkpoints, evaluator)
   config.check_all_used()
