@@ -13,5 +13,5 @@ def need(module: str, extra: str) -> Any:
   except ModuleNotFoundError as error:
     raise errors.InputError(
       f"This needs {error.name}, which is not installed. In Lockstep's checkout, run: "
-      f"pip install '.[{extra}]'"
+      f"pip install '.[{extra}]'\nWithout a checkout, give the wheel's path in place of the dot."
     ) from None
