@@ -62,7 +62,8 @@ def arguments(request, tmp_path_factory):
     return [*brief, *search, "TurnHoldem.test_boards = 1"]
   if request.param.startswith("hsd3"):
     pretraining = brief[0].replace("hsd3", "skills")
-    harness.train(skills := tmp_path_factory.mktemp("skills"), pretraining, *brief[1:])
+    every_task = ["Curriculum.opening_tasks = None"]
+    harness.train(skills := tmp_path_factory.mktemp("skills"), pretraining, *brief[1:], *every_task)
     return [*brief, f"Trained.path = {str(skills)!r}", "HSD3.ctrl_eps = 1.0"]  # No skill works yet.
   return brief
 

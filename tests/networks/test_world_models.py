@@ -122,6 +122,15 @@ def test_a_noisy_layer_by_hand():
   assert layer(x)[0, 0] != 5
 
 
+def test_a_vector_model_can_begin_with_convolutions_if_the_image_has_room():
+  model = vector(PICTURES, convolutions=(5,))
+  flat = next(x for x in model.encoder.layers if isinstance(x, keras.layers.Flatten))
+  assert flat.output.shape[1] == 4 * 2 * 5 and model.encode(tf.ones([1, 6, 4, 2])).shape == (1, 4)
+  for sizes, convolutions in [(VECTORS, (5,)), (PICTURES, (5, 5))]:
+    with pytest.raises(errors.InputError, match=r"VectorModel\.convolutions.*needs an image"):
+      vector(sizes, convolutions=convolutions)
+
+
 def test_bad_sizes_are_named():
   with pytest.raises(errors.InputError, match=r"VectorModel\.head_hidden = "):
     vector(head_hidden=(4, 0))

@@ -11,8 +11,15 @@ TASK, SECONDS = ("Run.environment = @Gym()", "Gym.id = 'Pendulum-v1'"), 1.5
 CASES = {
   "64-64": ("gin/sac_pendulum.gin", "Run.epochs = 4"),
   "256-256": (
-    "examples/sac_walker.gin",
+    "gin/sac_pendulum.gin",
+    "MLP.hidden = (256, 256)",
+    "Normalization.observations = True",
+    "Run.batch_size = 256",
     "Run.epochs = 4",
+    "OffPolicy.num_envs = 20",
+    "OffPolicy.unroll = 25",
+    "OffPolicy.train_ratio = 51.2",
+    "OffPolicy.updates = 100",
     "OffPolicy.calls_per_epoch = 2",
     "OffPolicy.min_steps = 500",
   ),

@@ -197,6 +197,19 @@ def test_scores(tmp_path, arguments, seeds, score, steps):
   assert statistics.median(row["eval/return_mean"] for row in rows) >= score
 
 
+@pytest.mark.timeout(3600)
+def test_the_control_suite_config_averages_750_on_five_tasks(tmp_path):
+  pytest.importorskip("dm_control")
+  tasks = {"pendulum": "swingup", "ball_in_cup": "catch", "cartpole": "swingup"}
+  scores = []
+  for domain, task in (tasks | {"reacher": "easy", "walker": "walk"}).items():
+    chosen = f"ControlSuite.domain = {domain!r}", f"ControlSuite.task = {task!r}"
+    row = runs.train(tmp_path / domain, "gin/efficientzero_dmc.gin", *chosen)["metrics"]
+    assert row["train/environment_steps"] == 50_000
+    scores.append(row["eval/return_mean"])
+  assert statistics.mean(scores) >= 750
+
+
 def steps_to_reach(score, directory, config):
   """The environment steps at which the median of three seeds' evaluations first reaches it."""
   for seed in range(3):

@@ -76,6 +76,15 @@ def test_faults_change_nothing(tmp_path):
   assert chaos.check(tmp_path, arguments, workers=2, faults=faults).faults.total() == 2
 
 
+@pytest.mark.timeout(3600)
+def test_the_walker_learns_to_walk_and_then_to_pass_hurdles(tmp_path):
+  pytest.importorskip("dm_control")
+  runs.train(skills := tmp_path / "skills", "gin/skills_walker.gin")
+  assert min(tasks(skills)["cperf_eval"][key] for key in "012") >= 0.7
+  last = runs.train(tmp_path / "high", "gin/hsd3_walker.gin", f"Trained.path = '{skills}'")
+  assert last["metrics"]["eval/return_mean"] >= 1  # Standing still earns 0.
+
+
 def take_updates(run_dir, name, *bindings):
   few = "OffPolicy.min_steps = 100", "OffPolicy.unroll = 10", "Replay.capacity = 10000"
   row = harness.train(run_dir, f"gin/published/{name}.gin", *BRIEF, *few, *bindings)["metrics"]

@@ -1,6 +1,7 @@
 """EfficientZero V2's networks for vectors. The defaults are the paper's sizes."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import gin
@@ -22,6 +23,8 @@ class VectorModel(WorldModel):
     encoder_blocks: number of residual blocks in the encoder, after its first layer.
     dynamics_blocks: number of residual blocks in the dynamics, after the one that takes the action.
     head_block: hidden width of the residual block that begins each head; 0 for none.
+    convolutions: channels of unpadded 3 x 3 convolutions with which the encoder begins, for a small
+      image. A search in a vector costs far less than one in `ImageModel`'s grid.
   """
 
   latent: int = 128
@@ -29,14 +32,21 @@ class VectorModel(WorldModel):
   encoder_blocks: int = 2
   dynamics_blocks: int = 2
   head_block: int = 128
+  convolutions: Sequence[int] = ()
 
   def __post_init__(self) -> None:
     check = config.Check(self)
-    check.at_least(1, "latent", "hidden")
+    check.at_least(1, "latent", "hidden", "convolutions")
+    *grid, _ = self.sizes.observation or [0]
+    fits = len(grid) == 2 and min(grid) > 2 * len(self.convolutions)
+    rule = "needs an image, with sides of more than two pixels for each convolution"
+    check("convolutions", fits or not self.convolutions, rule)
     check.at_least(0, "encoder_blocks", "dynamics_blocks", "head_block")
     super().__post_init__()
 
   def _encode(self, observation: Any) -> Any:
+    for channels in self.convolutions:
+      observation = layers.Conv2D(channels, 3, activation="relu")(observation)
     x = layers.Dense(self.latent)(layers.Flatten()(observation))
     x = keras.ops.tanh(normalization("layer")(x))
     for _ in range(self.encoder_blocks):
