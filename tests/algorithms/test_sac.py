@@ -70,6 +70,13 @@ def test_a_return_of_three_steps_stops_with_its_episode_and_bootstraps_from_ther
   np.testing.assert_allclose(found, [3 + 6 / 8, 2, 2 + 4 / 4], rtol=1e-5)
 
 
+def test_a_sequence_counts_only_if_its_first_step_does():
+  batch = soft_parts.batch(SPEC, 2, 2, weight=[[0.0, 1.0], [1.0, 0.0]])
+  terms = make(return_steps=2).loss(batch, soft_parts.Still(2))
+  for name in ("critic_loss", "actor_loss", "temperature_loss"):
+    np.testing.assert_array_equal(terms[name].weights, [False, True])
+
+
 def test_targets_start_as_copies_and_then_lag():
   sac = make(polyak=0.9)
   online, target = sac.critics["q"].online[1], sac.critics["q"].targets[1]

@@ -85,12 +85,13 @@ class SAC(SoftActorCriticBase):
   """Soft actor-critic (Haarnoja et al. 2018), with twin critics and a learned temperature.
 
   Attributes:
-    return_steps: n of the critics' n-step return, which has no off-policy correction. A batch has
-      sequences of this many steps, and `OffPolicy.train_ratio` counts them all.
+    return_steps: n of the critics' n-step return, which has no off-policy correction, and no
+      entropy bonus before its end. `OffPolicy.train_ratio` counts all n steps of each sequence.
   """
 
   return_steps: int = 1
 
+  overlaps = True
   reads: ClassVar[tuple[str, ...]] = (
     "observation",
     "action",
@@ -153,7 +154,12 @@ class SAC(SoftActorCriticBase):
       target_entropy = -self.target_entropy_factor * self.box.size
       loss = soft.temperature_loss(alpha, -log_prob, target_entropy)
       terms["temperature_loss"] = Loss(loss, objective="temperature")
-    return terms | self._more_terms(batch, taken, next_inputs, td_error, context)
+    terms |= self._more_terms(batch, taken, next_inputs, td_error, context)
+    real = step.weight > 0  # A sequence would otherwise count if any of its steps did.
+    return {
+      name: term if isinstance(term, Priority) else dataclasses.replace(term, weights=real)
+      for name, term in terms.items()
+    }
 
   def _alpha(self, step: Batch) -> tf.Tensor:
     """The temperature, or [B] of them."""

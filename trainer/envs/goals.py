@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from trainer import config
 from trainer.data import specs
+from trainer.data.interface import Interface
 from trainer.data.specs import Arrays
 from trainer.envs import base
 from trainer.envs.goal_space import GoalSpace
@@ -85,6 +87,13 @@ class Goals(base.Environment):
     self.info_keys, self.exclusive = self.robot.info_keys, self.robot.exclusive
     sizes = {BODY: space.body_size, GOAL: space.size, MASK: space.size}
     self.fields = {path: specs.Field((size,)) for path, size in sizes.items()} | actions
+
+  @functools.cached_property
+  def interface(self) -> Interface:
+    """An export of skills holds none of the robot's wrappers, and so names them all."""
+    inner = self.robot.interface
+    held = [type(wrapper).__name__ for wrapper, _ in reversed(inner.held)]
+    return Interface(self.fields, not_held=[*inner.not_held, *held])
 
   def open(
     self, ids: range, seed: int, *, render: bool = False, menu: "TaskDistribution | None" = None

@@ -256,6 +256,16 @@ def test_reanalysis_can_search_less_than_acting_does():
     agent(TORQUES)
 
 
+def test_reanalysis_has_its_own_number_of_simulations():
+  gin.parse_config(["GumbelSearch.simulations = 5", "reanalysis/GumbelSearch.simulations = 1"])
+  gin.parse_config("Reanalysis.value_target = 'search'")
+  made = agent(search=tree.GumbelSearch)
+  made.target.reward.dense[-1].bias.assign(TwoHot().encode(tf.constant(299.0)) * 50)
+  found = made.add_targets(batch("..."), context())["extra/target/value"]
+  # Values start at 0. The root's is the mean of its own and of one simulation's, which earns 299.
+  np.testing.assert_allclose(found, 299 / 2, rtol=1e-3)
+
+
 def test_targets_lag_by_one_to_two_periods_and_noise_is_redrawn_at_every_update():
   made, lags, noises = agent(model={"noisy_policy": True}, target_steps=3), [], set()
   for step in range(9):

@@ -64,6 +64,8 @@ def test_the_other_initial_tasks_wait_for_the_opening_to_end_and_then_have_their
   assert weights(curriculum, state) == {"0": 3, "1": 1, "0,1": 2}
   with pytest.raises(errors.InputError, match=r"Curriculum\.opening_tasks.*'0', '1', '2'"):
     make(opening_tasks=["0,1"])
+  with pytest.raises(errors.InputError, match="combine_after_steps"):
+    make(opening_tasks=["0"])
 
 
 def test_the_best_candidates_are_added_with_their_score():

@@ -32,6 +32,13 @@ def test_both_estimates_with_stub_models():
   np.testing.assert_allclose(found["reachability"], [0.25, 0], atol=0.04)
 
 
+def test_values_are_compared_with_distances_in_the_rewards_own_units():
+  steps = replay(np.zeros((99, 3))) | {"reward_scale": np.full(99, 4.0)}
+  rules = slider_goals(horizon=2, ctrl_cost=0.2)
+  found = estimate(rules, lambda seen: {"q": np.full(1024, 4 * 0.025)}, steps, [[1, 0, 0]])
+  np.testing.assert_allclose(found["q_value"], [0.4], atol=0.04)
+
+
 @pytest.mark.parametrize("every, draws", [(10, 1), (30, 2), (10**6, 4)])
 def test_replay_is_drawn_until_there_are_enough_starts(every, draws):
   def sample(count):

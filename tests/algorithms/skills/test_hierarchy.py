@@ -8,6 +8,7 @@ from tests import soft_parts
 from trainer import errors
 from trainer.algorithms.skills import HSD3, Skills
 from trainer.data import specs
+from trainer.envs import goals, gym, wrappers
 
 
 def make(fields=None, **settings):
@@ -18,6 +19,19 @@ def make(fields=None, **settings):
   skills.tasks["measured"].assign(np.arange(7) < 4)
   skills.tasks["control"].assign([0.9, 0.3, 0.8, 0.85, 1, 1, 1])
   return HSD3(specs.Spec(fields or rules.robot.fields), skills=lambda: skills, **settings)
+
+
+def test_skills_are_used_at_the_action_repeat_that_they_learned():
+  plain = soft_parts.slider_goals("MLP.hidden = (4,)").robot
+  slow = gym.Gym(factory=soft_parts.Slider, wrappers=[wrappers.ActionRepeat(2)])
+  rules = goals.Goals(slow)
+  assert rules.interface.not_held == ["ActionRepeat"]
+  skills = Skills(specs.Spec(rules.fields, environment=rules))
+  skills.tasks["measured"].assign(np.arange(7) < 1)
+  skills.tasks["control"].assign(np.ones(7))
+  HSD3(specs.Spec(slow.fields, environment=slow), skills=lambda: skills).begin_run()
+  with pytest.raises(errors.InputError, match=r"2 frame\(s\), and Run.environment for 1"):
+    HSD3(specs.Spec(plain.fields, environment=plain), skills=lambda: skills).begin_run()
 
 
 def used(agent):

@@ -94,6 +94,8 @@ class Curriculum:
     }
     rule = f"must list some of the initial tasks: {[goal_space.key_of(task) for task in first]}"
     check("opening_tasks", opening <= first.keys(), rule)
+    has_time = self.combine_after_steps or not opening
+    check("opening_tasks", has_time, "needs Curriculum.combine_after_steps, to say for how long")
     self._opening = np.array([task in (opening or first) for task in self.tasks])
     indices = {task: index for index, task in enumerate(self.tasks)}
     self._parents = {}
@@ -150,7 +152,8 @@ class Curriculum:
   def advance(self, state: CurriculumState, steps: int) -> CurriculumState:
     """Adds the best tasks whose parents are all controllable, and weights all anew."""
     state, ready = CurriculumState(*map(np.copy, state)), self.controllable(state)
-    due = (self._first_weights > 0) & ~state.active & (steps >= self.combine_after_steps)
+    due = (self._first_weights > 0) & ~state.active
+    due &= self._opening | (steps >= self.combine_after_steps)
     state.active[due], state.weight[due] = True, self._first_weights[due]
     state.progress[due] = self.lp_new_task
     scores = {

@@ -104,11 +104,12 @@ class Controllability:
     single = joint = random.uniform(-1, 1, features.shape)
     if self.estimate_joint_spaces and masks.sum(axis=1).max() > 1:
       joint = self.joint_goals(steps["extra/visited"][: self.joint_states], random)
+    scale = steps["reward_scale"][0] if "reward_scale" in steps else 1.0
     found: dict[str, list[float]] = {}
     for mask in masks:
       target = space.target(joint if mask.sum() > 1 else single, features)
       prediction = predict(rules.observe(body, features, target, mask))
-      margin = q_margin(rules, prediction["q"], space.distance(target, features, mask))
+      margin = q_margin(rules, prediction["q"] / scale, space.distance(target, features, mask))
       found.setdefault("q_value", []).append(float(np.mean(margin >= 0)))
       if "reachability" in prediction:
         found.setdefault("reachability", []).append(prediction["reachability"].clip(0, 1).mean())

@@ -18,7 +18,7 @@ from trainer.algorithms.skills.learner import Skills
 from trainer.data import specs
 from trainer.data.batch import Batch
 from trainer.data.specs import Tensors
-from trainer.envs import goal_space
+from trainer.envs import base, goal_space, wrappers
 from trainer.graph import keys
 from trainer.losses import soft
 from trainer.networks import actor_critic
@@ -93,6 +93,14 @@ class HSD3(SoftActorCriticBase):
     parts = {"critic": self.critics["q"].online, "actor": [self.space_actor, self.goal_actor]}
     return parts | ({"temperature": [self.log_alpha, self.log_beta]} if self.learn_alpha else {})
 
+  def begin_run(self) -> None:
+    super().begin_run()
+    if self.spec.environment and (repeat := _repeat(self.spec.environment)) != self._skill_repeat:
+      raise errors.InputError(
+        f"The skills hold an action for {self._skill_repeat} frame(s), and Run.environment for "
+        f"{repeat}. Give it the same @ActionRepeat() as the skills' Goals.robot."
+      )
+
   def act(
     self, observation: Any, state: tf.Tensor, key: tf.Tensor | None, step: Any = None
   ) -> tuple[Any, tf.Tensor, Tensors]:
@@ -150,6 +158,7 @@ class HSD3(SoftActorCriticBase):
     """Keeps the skills' policy, so that it is saved and exported with the upper levels."""
     self._space, self._box = skills.rules.space, skills.box
     self.skill_inputs, self.skill_actor = skills.inputs, skills.actor
+    self._skill_repeat = _repeat(skills.rules.robot)
     self.skill_actor.network.trainable = self.skill_actor.output.trainable = False
     for moments in self.skill_inputs.moments.values():
       moments.trainable = False
@@ -165,7 +174,7 @@ class HSD3(SoftActorCriticBase):
     known = {tasks[index]: int(index) for index in np.flatnonzero(state.measured)}
     if self.goal_dims is not None:
       wanted = dict.fromkeys(goal_space.parse(key, "HSD3.goal_dims") for key in self.goal_dims)
-      rule = f"must list some of the skills' tasks: {[goal_space.key_of(t) for t in known]}"
+      rule = f"must be among the skills' scored tasks: {[goal_space.key_of(t) for t in known]}"
       check("goal_dims", wanted and wanted.keys() <= known.keys(), rule)
       return [known[task] for task in wanted]
     good = curriculum.at_least(state.control, 1 - self.ctrl_eps)
@@ -208,3 +217,8 @@ class HSD3(SoftActorCriticBase):
     q = tf.reshape(self.critics["q"].minimum(inputs, target), [-1, count])
     alpha, beta = tf.exp(self.log_alpha), tf.exp(self.log_beta)
     return soft.hierarchical_value(logits, q, log_prob, alpha, beta), logits, log_prob
+
+
+def _repeat(environment: base.Environment) -> int:
+  held = (wrapper for wrapper, _ in environment.interface.held)
+  return math.prod(x.times for x in held if isinstance(x, wrappers.ActionRepeat))
