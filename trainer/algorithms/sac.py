@@ -92,14 +92,7 @@ class SAC(SoftActorCriticBase):
   return_steps: int = 1
 
   overlaps = True
-  reads: ClassVar[tuple[str, ...]] = (
-    "observation",
-    "action",
-    "reward",
-    "terminated",
-    "truncated",
-    "next_observation",
-  )
+  reads: ClassVar[tuple[str, ...]] = Algorithm.reads[:-1]  # All but "extra".
 
   def __post_init__(self) -> None:
     super().__post_init__()
