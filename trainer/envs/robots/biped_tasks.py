@@ -20,11 +20,10 @@ class BipedTask:
     planar: whether the robot is the Walker, which moves in the plane y = 0.
     steps: the time limit of an episode.
     fall_reward: replaces the reward of a step on which the robot falls.
-    watches: whether `watch` must see every step of the simulator, which is slower.
   """
 
   steps: float = math.inf
-  fall_reward, watches = 0.0, False
+  fall_reward = 0.0
 
   def __init__(self, spec: Any, planar: bool):
     self.planar, self._mujoco = planar, extras.need("mujoco", "dmc")
@@ -33,7 +32,7 @@ class BipedTask:
     """Draws a new episode."""
 
   def watch(self, data: Any) -> None:
-    """Looks at the contacts after each step of the simulator."""
+    """Looks at the contacts after each step of the simulator. To override it slows stepping."""
 
   def advance(self, model: Any, data: Any) -> tuple[float, bool]:
     """After each of the robot's steps: the reward, and whether the episode terminates."""
@@ -73,7 +72,7 @@ class GoalWall(RewardedTask):
   It observes the ball's position, with x and y relative to the torso, and its velocity.
   """
 
-  steps, watches = 250, True
+  steps = 250
   _BALL_X, _LINE_X, _WALL_X, _TARGET_RADIUS = 2.5, 4.0, 6.5, 0.4
 
   def __init__(self, spec: Any, planar: bool):

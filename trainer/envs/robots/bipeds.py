@@ -102,7 +102,7 @@ class Biped(simulation.MujocoRobot):
     mujoco, model, data = self._mujoco, self.model, self.data
     # The halves of `mj_step` in reverse, which keeps poses and contacts as new as the joints.
     mujoco.mj_step2(model, data)
-    if self.task.watches:
+    if type(self.task).watch is not biped_tasks.BipedTask.watch:
       for _ in range(self._substeps - 1):
         mujoco.mj_step1(model, data)
         self.task.watch(data)

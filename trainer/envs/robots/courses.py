@@ -201,7 +201,6 @@ class GapCourse(Course):
   Observes the distances to the start of the next gap and of the next platform.
   """
 
-  watches = True
   _START, _DEPTH, _THICKNESS = 4.0, 0.05, 0.2
   kinds: ClassVar = {
     "platform": PieceKind("BOX", 8, _START + _HALF_WIDTH, _THICKNESS, (0.3, 0.4, 0.5, 1)),
