@@ -53,7 +53,7 @@ def test_the_default_view_is_the_whole_position():
   assert seen["observation/strength"].numpy().tolist() == [[[4, 4], [4, 4]]]
 
 
-@pytest.mark.parametrize("code, scaled", [(1, 0.5), (9, 0.5), (51, -0.3)])
+@pytest.mark.parametrize("code, scaled", [(1, 1.0), (9, 0.5), (51, -0.3)])
 def test_a_board_of_small_codes_is_not_scaled_as_a_photograph(code, scaled):
   def view(self, position, seat):
     return np.full((5, 5, 2), code * (position["round"] > 0), np.uint8)

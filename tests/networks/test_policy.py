@@ -10,7 +10,7 @@ from trainer import config
 from trainer.data import specs
 from trainer.data.specs import Field, Spec
 from trainer.graph import variables
-from trainer.networks import augment, distributions, inputs
+from trainer.networks import augment, distributions, encoders, inputs
 
 both_ways = pytest.mark.parametrize("jit", [False, True])
 KEY = tf.constant([1, 2])
@@ -49,9 +49,21 @@ def test_a_board_is_scaled_by_its_bounds_unless_its_weights_were_trained_without
   board = Field((1, 1, 2), "uint8", limits=((0, 2), (1, 10)))
   prepare = inputs.Inputs(Spec({"observation": board}))
   seen = {"observation": tf.constant([[[[1, 4]]]], tf.uint8)}
-  np.testing.assert_allclose(prepare(seen), [[[[1 - 0.5, 2 / 8 - 0.5]]]], 1e-6)
+  np.testing.assert_allclose(prepare(seen), [[[[1, 2 / 8 - 0.5]]]], 1e-6)
+  np.testing.assert_allclose(prepare({"observation": [[[[0, 2]]]]}), [[[[0, -0.5]]]])
   variables.write(variables.named(prepare), {}, "an older checkpoint")
   np.testing.assert_allclose(prepare(seen), [[[[1 / 255 - 0.5, 4 / 255 - 0.5]]]], 1e-6)
+
+
+@both_ways
+def test_keypoints_are_each_channels_peak_and_centre_of_mass(jit):
+  image = np.zeros([1, 3, 5, 2], np.float32)
+  image[0, 0, 4, 0], image[0, 2, 2, 0] = 2.9, 1.0  # At (-1, 1) and (1, 0). The other is empty.
+  network = encoders.ConvNet([], features=6, activation="linear", keypoints=True)
+  network(image)
+  network.dense.kernel.assign(np.eye(6))
+  found = tf.function(network, jit_compile=jit)(image)
+  np.testing.assert_allclose(found, [[2.9, 0, -1.9 / 4, 0, 2.9 / 4, 0]], atol=1e-6)
 
 
 def squashed(mean, std=1.0):

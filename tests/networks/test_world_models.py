@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from trainer import errors
 from trainer.graph import variables
+from trainer.networks.encoders import ConvNet
 from trainer.networks.world_models import ImageModel, Sizes, VectorModel
 from trainer.networks.world_models.image import Convolution
 from trainer.networks.world_models.noisy import NoisyDense
@@ -122,13 +123,26 @@ def test_a_noisy_layer_by_hand():
   assert layer(x)[0, 0] != 5
 
 
-def test_a_vector_model_can_begin_with_convolutions_if_the_image_has_room():
-  model = vector(PICTURES, convolutions=(5,))
-  flat = next(x for x in model.encoder.layers if isinstance(x, keras.layers.Flatten))
-  assert flat.output.shape[1] == 4 * 2 * 5 and model.encode(tf.ones([1, 6, 4, 2])).shape == (1, 4)
-  for sizes, convolutions in [(VECTORS, (5,)), (PICTURES, (5, 5))]:
-    with pytest.raises(errors.InputError, match=r"VectorModel\.convolutions.*needs an image"):
-      vector(sizes, convolutions=convolutions)
+def test_a_vector_model_can_begin_with_a_network_for_images():
+  model = vector(PICTURES, pictures=lambda: ConvNet([(5, 3, 1)], features=7))
+  shapes = [weight.shape for weight in model.encoder.weights if weight.name == "kernel"]
+  assert shapes == [(3, 3, 2, 5), (6 * 4 * 5, 7), (7, 4)]
+  assert model.encode(tf.ones([1, 6, 4, 2])).shape == (1, 4)
+  with pytest.raises(errors.InputError, match=r"VectorModel\.pictures.*needs an image"):
+    vector(pictures=ConvNet)
+
+
+def test_an_action_gate_multiplies_the_change_of_the_latent():
+  model = vector(action_gate=True)
+  scramble(model)
+  latent, action = tf.constant([[0.1, 0.2, -0.3, 0.4]]), tf.constant([[1.0, 0.0]])
+  joint = next(x for x in model.dynamics.layers if isinstance(x, keras.layers.Multiply))
+  gate, changes = joint.input[1]._keras_history.operation, []
+  for scale in (0, 1, 2):
+    gate.set_weights([np.outer([scale, 9], np.ones(4)), np.zeros(4)])
+    changes.append(model.advance(latent, action))
+  assert np.abs(changes[1] - changes[0]).min() > 0.01
+  np.testing.assert_allclose(changes[2] - changes[1], changes[1] - changes[0], 1e-5)
 
 
 def test_bad_sizes_are_named():

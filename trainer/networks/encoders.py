@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import gin
 import keras
+import numpy as np
 
 from trainer import config, errors
 
@@ -80,6 +81,8 @@ class ConvNet(keras.Layer):
     features: the size of the dense output layer, in units.
     activation: the activation function, by its Keras name, such as "relu" or "tanh".
     padding: "same" pads each convolution's input with zeros; "valid" does not, as in DQN's network.
+    keypoints: reduce each channel to its peak and its centre of mass, in place of flattening. Where
+      a few small objects matter, what is learned in one place then holds in all.
   """
 
   def __init__(
@@ -88,8 +91,10 @@ class ConvNet(keras.Layer):
     features: int = 128,
     activation: str = "relu",
     padding: Literal["same", "valid"] = "same",
+    keypoints: bool = False,
   ):
     super().__init__()
+    self._keypoints = keypoints
     self.convolutions = [keras.layers.Conv2D(*layer, padding=padding) for layer in layers]
     self.dense = keras.layers.Dense(features)
     self.activation = _activation(activation, "ConvNet.activation")
@@ -97,7 +102,18 @@ class ConvNet(keras.Layer):
   def call(self, x: Any) -> Any:
     for convolution in self.convolutions:
       x = self.activation(convolution(x))
-    return self.activation(self.dense(_flatten(x)))
+    return self.activation(self.dense(_flatten(_to_keypoints(x) if self._keypoints else x)))
+
+
+def _to_keypoints(x: Any) -> Any:
+  """[N, H, W, C] -> [N, 3, C]: each channel's peak, and its centre's row and column within ±1."""
+  parts = [keras.ops.max(x, axis=(1, 2))]
+  for across in (2, 1):
+    mass = keras.ops.sum(keras.ops.relu(x), axis=across)
+    places = np.linspace(-1, 1, mass.shape[1], dtype=np.float32)[:, None]
+    # The constant draws a channel that sees almost nothing to the middle.
+    parts.append(keras.ops.sum(mass * places, axis=1) / (keras.ops.sum(mass, axis=1) + 0.1))
+  return keras.ops.stack(parts, axis=1)
 
 
 def _flatten(x: Any) -> Any:

@@ -42,9 +42,11 @@ class Moments(tf.Module):
 
 def _range_of(field: specs.Field) -> tf.Variable:
   """[2, ...] bounds. They are saved with the weights, whose meaning depends on them."""
-  bounds = tf.Variable(np.array(field.bounds, np.float32), trainable=False)
+  low, high = bounds = np.array(field.bounds, np.float32)
+  # A flag stays 0 or 1. Centred like pixels, the many that are off would drown the rest.
+  saved = tf.Variable(bounds - np.float32(0.5) * (high - low == 1), trainable=False)
   full_range = np.array([np.zeros(field.shape), np.full(field.shape, 255)], np.float32)
-  return variables.with_default(bounds, full_range)
+  return variables.with_default(saved, full_range)
 
 
 def _resize_matrix(old: int, new: int) -> np.ndarray:
@@ -60,8 +62,8 @@ def _resize_matrix(old: int, new: int) -> np.ndarray:
 class Inputs(tf.Module):
   """Standardises numbers, makes discrete values one-hot, and scales and resizes images.
 
-  A uint8 image or board is scaled by its field's range, which by default is 0 to 255. Text and
-  action masks are left out.
+  A uint8 image or board is scaled to ±0.5 by its field's range, which by default is 0 to 255.
+  Where that range has only two values, they become 0 and 1. Text and action masks are left out.
 
   Args:
     spec: the data's fields and statistics.

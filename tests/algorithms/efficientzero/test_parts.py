@@ -266,6 +266,26 @@ def test_reanalysis_has_its_own_number_of_simulations():
   np.testing.assert_allclose(found, 299 / 2, rtol=1e-3)
 
 
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize(
+  "kind, simulations, legal, value",
+  [
+    ("mean", 2, [True, True], (0 + 1 + 3) / 3),
+    ("policy", 2, [True, True], (1 + 3 * 4) / 5),
+    ("policy", 1, [True, True], 1),  # Only the first action is tried.
+    ("policy", 1, [False, True], 3),
+  ],
+)
+def test_a_searchs_value_by_hand(kind, simulations, legal, value, jit):
+  # Values are 0, and the actions pay 1 and 3. The improved policy is then (1/5, 4/5).
+  rule = tree.GumbelSearch(simulations, visit_offset=0, value_scale=math.log(2), normalize=None)
+  made = agent(search=lambda: rule, search_value=kind, rewards=Symlog)
+  made.online.advance = lambda _, action: tf.tile(action, [1, 2])
+  made.online.predict_reward = lambda x, state: (x[0][:, :2] @ np.log([[2], [4]], dtype="f"), state)
+  plan = tf.function(lambda x: made.planner(made.online, x, [legal], None), jit_compile=jit)
+  np.testing.assert_allclose(plan(tf.zeros([1, 4])).search_value, [value], atol=1e-3)
+
+
 def test_targets_lag_by_one_to_two_periods_and_noise_is_redrawn_at_every_update():
   made, lags, noises = agent(model={"noisy_policy": True}, target_steps=3), [], set()
   for step in range(9):

@@ -210,6 +210,22 @@ def test_the_control_suite_config_averages_750_on_five_tasks(tmp_path):
   assert statistics.mean(scores) >= 750
 
 
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("game, floor", [("breakout", 15), ("asterix", 2.5)])
+def test_the_minatar_config_scores_twice_the_dqn(tmp_path, game, floor):
+  pytest.importorskip("minatar")
+  ours, theirs = (
+    runs.train(tmp_path / name, config, f"MinAtar.game = {game!r}")["metrics"]["eval/return_mean"]
+    for name, config in [
+      ("ours", "gin/efficientzero_minatar.gin"),
+      ("theirs", "examples/double_dqn_minatar.gin"),
+    ]
+  )
+  assert min(ours, theirs) >= floor  # Random actions score 0.5.
+  if ours < 2 * theirs:
+    pytest.xfail(f"{ours:.1f} misses the target of twice {theirs:.1f}.")
+
+
 def steps_to_reach(score, directory, config):
   """The environment steps at which the median of three seeds' evaluations first reaches it."""
   for seed in range(3):

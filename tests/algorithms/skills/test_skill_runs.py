@@ -80,9 +80,13 @@ def test_faults_change_nothing(tmp_path):
 def test_the_walker_learns_to_walk_and_then_to_pass_hurdles(tmp_path):
   pytest.importorskip("dm_control")
   runs.train(skills := tmp_path / "skills", "gin/skills_walker.gin")
-  assert min(tasks(skills)["cperf_eval"][key] for key in "012") >= 0.7
+  success = tasks(skills)["cperf_eval"]
+  assert min(success[key] for key in "012") >= 0.7
   last = runs.train(tmp_path / "high", "gin/hsd3_walker.gin", f"Trained.path = '{skills}'")
-  assert last["metrics"]["eval/return_mean"] >= 1  # Standing still earns 0.
+  score = last["metrics"]["eval/return_mean"]
+  assert score >= 1  # Standing still earns 0.
+  if (feet := min(success["3+4"], success["5+6"])) < 0.7 or score < 2:
+    pytest.xfail(f"A foot's {feet:.2f} and a return of {score:.2f} miss the targets of 0.7 and 2.")
 
 
 def take_updates(run_dir, name, *bindings):

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import gin
 import numpy as np
@@ -40,6 +40,9 @@ class EfficientZero(Algorithm):
       `@VectorModel`.
     search: the tree search: `@GumbelSearch` or `@PUCTSearch`. Bindings in the scope `reanalysis/`,
       of it and of `SampledActions`, apply only to the search that makes targets.
+    search_value: a search's value of its root: the "mean" return of its simulations, as in the
+      paper, or the mean of the tried actions' Q-values under its improved "policy". A small search
+      tries good and bad actions alike, so the first is too low.
     values: output encoding of values: `@TwoHot` or `@Symlog`, configured in the scope `value/`.
     rewards: output encoding of rewards: `@TwoHot` or `@Symlog`, configured in the scope `reward/`.
     discount: discount factor (gamma) per agent step, so raise it to the power of any action repeat.
@@ -74,6 +77,7 @@ class EfficientZero(Algorithm):
   spec: specs.Spec
   model: Callable[[Sizes], WorldModel] | None = None
   search: Callable[[], tree.Rule] = tree.GumbelSearch
+  search_value: Literal["mean", "policy"] = "mean"
   values: Callable[[], Support] = TwoHot
   rewards: Callable[[], Support] = TwoHot
   discount: float = 0.997
@@ -117,6 +121,7 @@ class EfficientZero(Algorithm):
       value_bounds=self.value_bounds,
       prefix_steps=self.prefix_steps,
       edge_steps=self.edge_steps,
+      search_value=self.search_value,
     )
     with gin.config_scope("reanalysis"):
       rule, kind = self.search(), actions.of(self.spec)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -45,6 +45,7 @@ class Planner:
   value_bounds: tuple[float, float] | None
   prefix_steps: int
   edge_steps: int
+  search_value: Literal["mean", "policy"] = "mean"
 
   def heads(self, model: WorldModel, uniform: Uniform) -> tf.Tensor | None:
     """[N, E] flags for two random value heads, if there are more than two."""
@@ -100,7 +101,12 @@ class Planner:
     found = tree.search(root, tree.repeated(step, self.edge_steps), self.rule, uniform, temperature)
     candidates = found.policy[..., None][..., :0] if root.actions is None else root.actions
     target = PolicyTarget(found.policy, found.choice, candidates)
-    return SearchResult(found.action, target, root.value, found.value)
+    value = found.value
+    if self.search_value == "policy":
+      # The floor keeps the mean defined if the policy puts all its weight on untried actions.
+      weights = tf.where(found.visits > 0, tf.maximum(found.policy, 1e-20), 0.0)
+      value = tf.reduce_sum(weights * found.q, axis=1) / tf.reduce_sum(weights, axis=1)
+    return SearchResult(found.action, target, root.value, value)
 
 
 def _fixed(count: tf.Tensor) -> Uniform:
