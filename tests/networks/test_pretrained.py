@@ -44,6 +44,7 @@ def test_pixels_are_normalised_as_the_preset_says(preset, channels):
   places = hub.models.Backbone.from_preset(preset)(tf.ones([1, 8, 8, 1]) * [0.0, 2.0, 4.0])
   wanted = layer.norm(layer.dense(tf.reshape(layer.reduce(places), [1, -1])))
   np.testing.assert_allclose(found, wanted, atol=1e-4)
+  np.testing.assert_array_equal(layer(0 * images + 1), layer(0 * images + 0.5))  # A flag is white.
 
 
 @pytest.mark.parametrize(

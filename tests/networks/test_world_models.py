@@ -130,6 +130,9 @@ def test_a_vector_model_can_begin_with_a_network_for_images():
   assert model.encode(tf.ones([1, 6, 4, 2])).shape == (1, 4)
   with pytest.raises(errors.InputError, match=r"VectorModel\.pictures.*needs an image"):
     vector(pictures=ConvNet)
+  vector(PICTURES, pictures=lambda: ConvNet([(1, 2, 2), (1, 2, 1)], padding="valid"))
+  with pytest.raises(errors.InputError, match=r"ConvNet\.padding.*nothing.*\(6, 4\)"):
+    vector(PICTURES, pictures=lambda: ConvNet([(1, 3, 2), (1, 2, 1)], padding="valid"))
 
 
 def test_an_action_gate_multiplies_the_change_of_the_latent():

@@ -21,7 +21,7 @@ MODULES_COMMENT = "# Also import from: "
 PARAMETER = "--gin_param"
 _MAX_BYTES = 4 << 20
 # Settings that are gone. Stored configurations still list them.
-RETIRED = frozenset({"Gym.vectorize", "Run.serial_jit"})
+RETIRED = frozenset({"Gym.vectorize", "Run.serial_jit", "VectorModel.convolutions"})
 
 _STRING = "|".join(
   [rf"{q * 3}(?:\\[\s\S]|[^\\])*?{q * 3}" for q in "'\""]

@@ -72,7 +72,7 @@ class MLP(keras.Layer):
 
 @config.keras_layer
 @gin.configurable
-@config.fixed_on_resume("activation", "padding")
+@config.fixed_on_resume("layers", "activation", "padding", "keypoints")
 class ConvNet(keras.Layer):
   """Strided convolutions and a dense layer: [N, H, W, C] -> [N, features].
 
@@ -98,6 +98,14 @@ class ConvNet(keras.Layer):
     self.convolutions = [keras.layers.Conv2D(*layer, padding=padding) for layer in layers]
     self.dense = keras.layers.Dense(features)
     self.activation = _activation(activation, "ConvNet.activation")
+
+  def build(self, shape: Any) -> None:
+    size = np.array(shape[1:3])
+    for convolution in self.convolutions:
+      lost = np.subtract(convolution.kernel_size, 1) * (convolution.padding == "valid")
+      size = np.ceil((size - lost) / convolution.strides)
+    rule = f"leaves nothing of an image of {shape[1:3]}. Use 'same', or fewer or smaller layers"
+    config.require(size.min() > 0, "ConvNet.padding", "valid", rule)
 
   def call(self, x: Any) -> Any:
     for convolution in self.convolutions:

@@ -122,7 +122,7 @@ class Inputs(tf.Module):
     return tf.clip_by_value((tf.cast(value, tf.float32) - moments.mean) * scale, -limit, limit)
 
   def _image(self, value: tf.Tensor) -> tf.Tensor:
-    """[N, frames..., H, W, C] in 0..255 -> [N, H', W', frames * C] in -0.5..0.5."""
+    """[N, frames..., H, W, C] -> [N, H', W', frames * C], with 0..255 as -0.5..0.5."""
     height, width, channels = value.shape[-3:]
     frames = value.shape[1:-3].num_elements()
     value = tf.transpose(tf.reshape(value, [-1, frames, height, width, channels]), [0, 2, 3, 1, 4])

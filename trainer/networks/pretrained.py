@@ -75,7 +75,8 @@ class Pretrained(keras.Layer):
     config.require(shape[-1] in (1, 3), "Pretrained.preset", self._preset, rule)
 
   def call(self, x: Any) -> Any:
-    pixels = (x + 0.5) * 255 * np.ones(3, np.float32)  # `Inputs` gives -0.5 to 0.5, perhaps grey.
+    # `Inputs` gives -0.5 to 0.5, perhaps grey. A mask's 0 and 1 become white on grey.
+    pixels = keras.ops.minimum(x + 0.5, 1.0) * 255 * np.ones(3, np.float32)
     inputs = keras.tree.pack_sequence_as(self.backbone.input, [pixels * self._scale + self._offset])
     places = self.reduce(self.backbone(inputs, training=False))
     return self.norm(self.dense(keras.ops.reshape(places, [-1, math.prod(places.shape[1:])])))
