@@ -45,7 +45,7 @@ class Planner:
   value_bounds: tuple[float, float] | None
   prefix_steps: int
   edge_steps: int
-  search_value: Literal["mean", "policy"] = "mean"
+  search_value: Literal["mean", "policy"]
 
   def heads(self, model: WorldModel, uniform: Uniform) -> tf.Tensor | None:
     """[N, E] flags for two random value heads, if there are more than two."""
