@@ -52,7 +52,11 @@ def compiled(fn: Callable[..., Any], simulations: int, state: np.ndarray) -> Cal
   """Called as acting calls it, from NumPy arrays to NumPy arrays."""
   signature = [tf.TensorSpec(state.shape), tf.TensorSpec([2], tf.int32)]
   function = Runtime().lean_function(functools.partial(fn, simulations), signature)[0]
-  call = functools.partial(function, [state, np.zeros(2, np.int32)])
+  arrays = [state, np.zeros(2, np.int32)]
+
+  def call() -> Any:
+    return {name: value._numpy() for name, value in function(arrays).items()}
+
   call()
   return call
 

@@ -1,12 +1,14 @@
 """Collectors step a worker's environments with the policy, and return [E, T, ...] rollouts."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import gin
 import numpy as np
 import tensorflow as tf
 
-from trainer import errors
+from trainer import config, errors
 from trainer.acting import inference
 from trainer.algorithm import Algorithm
 from trainer.cluster.task import Task
@@ -23,6 +25,20 @@ from trainer.stage import Collector, Stage, episode_spec, restore_rows, save_row
 from trainer.tally import Tally
 
 INFO = "info"
+
+
+@gin.configurable
+@dataclasses.dataclass
+class Acting:
+  """How a policy acts in environments that run outside the graph.
+
+  Attributes:
+    overlap: step half of a worker's environments while the policy computes for the other half. It
+      pays when the policy is slow, and has a GPU or a spare core. It changes which actions are
+      drawn, as another seed would.
+  """
+
+  overlap: bool = False
 
 
 def stage_of(
@@ -54,7 +70,9 @@ def make(
     raise errors.InputError(
       f"Run.algorithm: {type(algorithm).__name__} needs a `policy` or an `act` method to act."
     )
-  kind = GraphCollector if isinstance(stage.environment, InGraph) else HostCollector
+  if isinstance(stage.environment, InGraph):
+    return GraphCollector(stage, algorithm, runtime, envs, unroll)
+  kind = OverlappingCollector if Acting().overlap else HostCollector
   return kind(stage, algorithm, runtime, envs, unroll)
 
 
@@ -80,13 +98,20 @@ class HostCollector(_Stepping):
 
   _vector_env: Any = None
 
-  def start(self) -> None:
+  def start(self, background: bool = False) -> None:
     count = len(self._envs)
-    self._actor = inference.CompiledPolicy(self._algorithm, self._spec, self._runtime, count)
+    self._actor = inference.CompiledPolicy(
+      self._algorithm, self._spec, self._runtime, count, background=background
+    )
     self._vector_env = self._environment.open(self._envs, self._stage.seed)
     self._first = np.ones(count, bool)
 
   def collect(self, key: np.ndarray) -> Arrays:
+    *_, rollout = self.turns(key)
+    return rollout
+
+  def turns(self, key: np.ndarray) -> Iterator[Arrays]:
+    """Pauses each time that the policy has been called, and in the end yields the rollout."""
     seen, acted, results, firsts = [], [], [], []
     actions = list(specs.under(self._actor.outputs, specs.ACTION))
     self._first = self._first | np.isin(self._envs, self._vector_env.reclaim(self._stage.progress))
@@ -94,7 +119,9 @@ class HostCollector(_Stepping):
       self._stage.progress()  # A round may be very slow.
       seen.append(self._vector_env.observation)
       firsts.append(self._first)
-      outputs = self._actor(seen[-1], self._first, keys.at(key[0], int(key[1]) + time))
+      self._actor.begin(seen[-1], self._first, keys.at(key[0], int(key[1]) + time))
+      yield {}
+      outputs = self._actor.finish()
       step = self._vector_env.step({path: outputs[path] for path in actions})
       self._first = step.terminated | step.truncated
       acted.append(outputs)
@@ -103,7 +130,7 @@ class HostCollector(_Stepping):
     rollout = _stack(seen) | _stack(acted) | specs.flatten(steps[INFO], INFO)
     rollout |= {f"next_{path}": value for path, value in steps["next_observation"].items()}
     rollout |= {name: steps[name] for name in ("reward", "terminated", "truncated")}
-    return rollout | {"first": _stack(firsts), "weight": np.ones_like(steps["reward"])}
+    yield rollout | {"first": _stack(firsts), "weight": np.ones_like(steps["reward"])}
 
   def save(self) -> Arrays:
     saved = {f"environment/{name}": value for name, value in self._vector_env.save().items()}
@@ -121,6 +148,38 @@ class HostCollector(_Stepping):
   def close(self) -> None:
     if self._vector_env:
       self._vector_env.close()
+
+
+class OverlappingCollector(_Stepping):
+  """Two halves take turns, so that one steps while the policy computes for the other."""
+
+  _halves: tuple[HostCollector, ...] = ()
+
+  def start(self) -> None:
+    envs, middle = self._envs, len(self._envs) // 2
+    rule = "needs two environments for each worker or actor, which can be open together"
+    config.require(middle and not self._environment.exclusive, "Acting.overlap", True, rule)
+    self._halves = tuple(
+      HostCollector(self._stage, self._algorithm, self._runtime, part, self._unroll)
+      for part in (envs[:middle], envs[middle:])
+    )
+    for half in self._halves:
+      half.start(background=True)
+
+  def collect(self, key: np.ndarray) -> Arrays:
+    own_keys = key, keys.at(keys.digest(int(key[0]), "second half"), int(key[1]))
+    *_, (first, second) = zip(*map(HostCollector.turns, self._halves, own_keys), strict=True)
+    return {path: np.concatenate([first[path], second[path]]) for path in first}
+
+  def save(self) -> Arrays:
+    return self._halves[0].save() | self._halves[1].save()
+
+  def restore(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([half.restore(arrays) for half in self._halves])
+
+  def close(self) -> None:
+    for half in self._halves:
+      half.close()
 
 
 def _stack(steps: list[Any]) -> Any:

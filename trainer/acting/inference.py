@@ -10,6 +10,7 @@ from trainer.algorithm import Algorithm
 from trainer.data import specs
 from trainer.data.batch import STATE
 from trainer.data.specs import Arrays, Tensors
+from trainer.learner import calls
 from trainer.learner.runtime import Runtime
 from trainer.rundir.actions import MEMORY, FlatPolicy
 
@@ -44,6 +45,7 @@ class CompiledPolicy:
     count: int,
     greedy: bool = False,
     environment: specs.Fields | None = None,
+    background: bool = False,
   ):
     policy = FlatPolicy(algorithm, spec, environment)
     step = step_function(policy, algorithm.records_state)
@@ -62,11 +64,21 @@ class CompiledPolicy:
       return step(inputs, None if greedy else inputs["key"])
 
     self._call, outputs = runtime.lean_function(act, list(signature.values()))
+    if background and not runtime.eager:
+      self._call = calls.Background(self._call)
     self.outputs = {path: value for path, value in outputs.items() if path not in self.state}
 
   def __call__(self, observation: Mapping[str, np.ndarray], first: np.ndarray, key: Any) -> Arrays:
     """Returns the action and the extras. The state begins again where `first` is set."""
+    self.begin(observation, first, key)
+    return self.finish()
+
+  def begin(self, observation: Mapping[str, np.ndarray], first: np.ndarray, key: Any) -> None:
+    """The first half of a call. With `background`, it returns while the policy computes."""
     inputs = {**observation, **self.state, "first": first, "key": key}
-    outputs = self._call([inputs[name] for name in self._names])
+    self._results = self._call([inputs[name] for name in self._names])
+
+  def finish(self) -> Arrays:
+    outputs = {path: value._numpy() for path, value in self._results.items()}
     self.state = {path: outputs.pop(path) for path in self.state}
     return outputs

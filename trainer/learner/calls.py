@@ -1,10 +1,12 @@
 """Calls graph functions with little overhead, and has each compiled with options that suit it."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context, executor
 from tensorflow.python.framework import ops
 
 from trainer.system import xla_options
@@ -64,3 +66,26 @@ class TunedFunction:
       return self._function(*args, **kwargs)
     finally:
       xla_options.use(xla_options.GENERAL)
+
+
+class Background:
+  """A graph function whose calls return at once. Reading a result waits for it, or raises.
+
+  They run in order on a thread of TensorFlow's. A Python thread would have to wait for the GIL.
+  """
+
+  def __init__(self, function: Callable[..., Any]):
+    self._function = function
+    self._queue: Any = None
+
+  def __call__(self, *args: Any) -> Any:
+    if self._queue is None:  # The first call compiles, under options that last only as it does.
+      self._queue = executor.new_executor(enable_async=True)
+      weakref.finalize(self, self._queue.clear_error)  # Or it would be printed again at the end.
+      return self._function(*args)
+    eager = context.context()
+    before, eager.executor = eager.executor, self._queue
+    try:
+      return self._function(*args)
+    finally:
+      eager.executor = before

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 
-from trainer.data.specs import Arrays, Tensors
+from trainer.data.specs import Tensors
 from trainer.learner import allocator, calls, numbering
 from trainer.learner.exchange import Exchange, Peers, cheapest, ring_sum
 from trainer.learner.workload import Workload
@@ -94,32 +94,28 @@ class Runtime:
 
   def lean_function(
     self, fn: Callable[..., Tensors], signature: list[tf.TensorSpec]
-  ) -> tuple[Callable[[list[Any]], Arrays], Tensors]:
-    """Compiles a small function that is called very often, from a list of arrays to named ones.
+  ) -> tuple[Callable[[list[Any]], Tensors], Tensors]:
+    """Compiles a small function that is called very often, from a list of arrays to tensors.
 
     Returns it, and stand-ins for its results. `tf.function` spends several times as long on
     matching its arguments as a small network takes to run, so this goes straight to the runtime.
     """
     dtypes = [spec.dtype for spec in signature]
     if self.eager:
-
-      def call_eagerly(arrays: list[Any]) -> Arrays:
-        return {name: v.numpy() for name, v in fn(*map(tf.cast, arrays, dtypes)).items()}
-
-      return call_eagerly, self.shapes_of(fn, *signature)
+      return lambda arrays: fn(*map(tf.cast, arrays, dtypes)), self.shapes_of(fn, *signature)
     concrete = self.function(fn, jit=True).get_concrete_function(*signature)
     names, captured = sorted(concrete.structured_outputs), concrete.captured_inputs
     atomic, eager = concrete.inference_fn, context.context()
     types = [dtype.as_numpy_dtype for dtype in dtypes]
     host = ops.EagerTensor(0, "").device  # With its name, a tensor is made in a third of the time.
 
-    def call(arrays: list[Any]) -> Arrays:
+    def call(arrays: list[Any]) -> Tensors:
       inputs = [
         ops.EagerTensor(np.asarray(array, dtype), host)
         for array, dtype in zip(arrays, types, strict=True)
       ]
       outputs = execute.quick_execute(atomic.name, len(names), inputs + captured, None, eager)
-      return {name: value._numpy() for name, value in zip(names, outputs, strict=True)}
+      return dict(zip(names, outputs, strict=True))
 
     return calls.TunedFunction(call, lambda _: concrete), concrete.structured_outputs
 
