@@ -129,6 +129,12 @@ def test_help_and_inspect_do_not_import_tensorflow():
     assert " tensorflow\n" not in ended.stderr
 
 
+def test_an_error_is_not_buried_under_what_tensorflow_prints_as_it_loads(tmp_path):
+  command = [sys.executable, "-m", "trainer", "evaluate", tmp_path]
+  ended = subprocess.run(command, cwd=runs.ROOT, capture_output=True, text=True, check=False)
+  assert ended.returncode == 2 and len(ended.stderr.splitlines()) == 1
+
+
 def test_the_public_api_is_whole_and_documented():
   page = (runs.ROOT / "docs/api.md").read_text()
   listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", page, re.MULTILINE)))

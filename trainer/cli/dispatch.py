@@ -14,6 +14,7 @@ from absl import logging
 
 from trainer import errors
 from trainer.cli import comparison, flags, plot, preview, sweep, train
+from trainer.cluster import logs
 from trainer.cluster.mirror import folder, urls
 from trainer.config import Config
 from trainer.data import catalog, summary
@@ -97,7 +98,7 @@ def _run(arguments: argparse.Namespace) -> tuple[Any, str]:
     return result, summary.render(result)
   else:
     stack.check()
-    with stack.importing():
+    with logs.stderr_to_file(), stack.importing():
       from trainer.cli import commands, play, tournament  # They take seconds to import.
 
     if arguments.command == "tournament":

@@ -13,15 +13,18 @@ import sys
 from collections.abc import Sequence
 
 from trainer.cli import flags, train
+from trainer.cluster import logs
+from trainer.config import Config
 from trainer.run import api
 from trainer.system import host, stack
 
 
-def preload() -> None:
-  """Imports what every run needs. That starts none of TensorFlow's threads, which a fork lacks."""
+def preload(config: Config) -> None:
+  """Imports what a run needs. That starts none of TensorFlow's threads, which a fork lacks."""
   stack.check()
-  with stack.importing():
+  with logs.stderr_to_file(), stack.importing():
     pkgutil.resolve_name(api.JOB)
+    config.preload()
 
 
 class TrainingFork:

@@ -147,7 +147,8 @@ class Sweep:
     else:
       print(f"Training {directory}", file=sys.stderr, flush=True)
       if (self._workers, self._actors) == (1, 0):  # Or the fork only supervises.
-        forks.preload()
+        # One method's own classes may have the names of those that another imports from us.
+        forks.preload(Config() if cell.method else config)
       words = [f"--run_dir={directory}", f"--workers={self._workers}", f"--actors={self._actors}"]
       words += [f"--gin_file={file}" for file in config.files]
       words += [f"--gin_param={param}" for param in config.params]

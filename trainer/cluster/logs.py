@@ -96,13 +96,14 @@ def describe_error(error: Exception) -> str:
 
 @contextlib.contextmanager
 def stderr_to_file() -> Iterator[None]:
-  """Diverts stderr to the log file, for native libraries that no setting silences as they load."""
-  if _file is None:
-    yield
-    return
+  """Diverts stderr to the log file, for native libraries that no setting silences as they load.
+
+  A command that keeps no log drops their chatter.
+  """
   sys.stderr.flush()
   original = os.dup(2)
-  os.dup2(_file.fileno(), 2)
+  with open(os.devnull, "w") as nothing:
+    os.dup2((_file or nothing).fileno(), 2)
   try:
     yield
   finally:
