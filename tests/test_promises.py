@@ -21,6 +21,7 @@ QUICK = {
 # One for each source, and for a method's own collector and judge.
 QUICK_ON_WORKERS = {"imitation", "ppo_cartpole", "sac_pendulum", "rebel_kuhn"}
 CASES = [name if name in QUICK else marks.slow(name) for name in CONFIGS]
+EVERY_CHECKPOINT = "Checkpoints.seconds = 1e-9", "Checkpoints.keep = 1000"
 GAMES = runs.ROOT / "tests/fixtures/diplomacy_games.jsonl.gz"
 
 
@@ -74,30 +75,34 @@ def check(run_dir):
   assert harness.signatures(run_dir / "export")
 
 
-def test_it_trains_exports_and_resumes_exactly_after_a_crash(arguments, tmp_path):
-  arguments = *arguments, "Checkpoints.seconds = 1e-9", "Checkpoints.keep = 1000"
+@pytest.fixture(scope="module")
+def whole(arguments, tmp_path_factory):
+  """An undisturbed run that keeps a checkpoint after every call."""
   with kernels.watching() as on_a_gpu:
-    harness.train(tmp_path / "whole", *arguments)
-  check(tmp_path / "whole")
+    harness.train(run_dir := tmp_path_factory.mktemp("whole"), *arguments, *EVERY_CHECKPOINT)
   assert on_a_gpu.checked and not on_a_gpu.failing  # An int32 variable is VarHandleOp(int32).
+  return run_dir
+
+
+def test_it_trains_exports_and_resumes_exactly_after_a_crash(arguments, whole, tmp_path):
+  check(whole)
   # What a crash soon after the first updates would have left.
-  shutil.copytree(tmp_path / "whole", tmp_path / "cut", ignore=shutil.ignore_patterns("export"))
+  shutil.copytree(whole, tmp_path / "cut", ignore=shutil.ignore_patterns("export"))
   (tmp_path / "cut/result.json").unlink()
   saved = sorted((tmp_path / "cut/checkpoints").glob("step-*"))
   _, *later = [path for path in saved if not path.name.startswith("step-000000000")]
   assert later
   for path in later:
     shutil.rmtree(path)
-  harness.train(tmp_path / "cut", *arguments)
-  harness.assert_same_run(tmp_path / "whole", tmp_path / "cut")
+  harness.train(tmp_path / "cut", *arguments, *EVERY_CHECKPOINT)
+  harness.assert_same_run(whole, tmp_path / "cut")
 
 
 @pytest.mark.slow
-def test_it_resumes_exactly_after_a_request_to_stop(arguments, tmp_path):
-  harness.train(tmp_path / "whole", *arguments)
+def test_it_resumes_exactly_after_a_request_to_stop(arguments, whole, tmp_path):
   assert harness.run(tmp_path / "cut", *arguments, task=harness.stopping_task("update", 1)) == 75
   harness.train(tmp_path / "cut", *arguments)
-  harness.assert_same_run(tmp_path / "whole", tmp_path / "cut")
+  harness.assert_same_run(whole, tmp_path / "cut")
 
 
 @pytest.mark.slow

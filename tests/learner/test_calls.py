@@ -1,11 +1,14 @@
 """Direct calls of graph functions, and XLA's options as its own dumps give them."""
 
+import collections
 import os
+import secrets
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from trainer.learner import numbering
 from trainer.learner.runtime import Runtime
 from trainer.search import tree
 
@@ -40,6 +43,8 @@ def search(state):
 @pytest.fixture
 def compiled_with(tmp_path, monkeypatch):
   """Gives the options of the last compilation."""
+  # Under new names, since code that an earlier run of the tests kept would not be compiled.
+  monkeypatch.setattr(numbering, "traces", collections.defaultdict(lambda: secrets.randbits(60)))
   monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}")
   yield lambda: max(tmp_path.glob("*.debug_options")).read_text()
   monkeypatch.setenv("XLA_FLAGS", "--xla_dump_to=")
