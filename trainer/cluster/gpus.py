@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from trainer import errors
-from trainer.system import cuda
+from trainer.system import cuda, extras
 
 
 def usable() -> dict[str, tf.config.PhysicalDevice]:
@@ -19,7 +19,7 @@ def usable() -> dict[str, tf.config.PhysicalDevice]:
   if names and not found:
     raise errors.InputError(
       f"This machine has {len(names)} NVIDIA GPU(s), but TensorFlow cannot load CUDA's libraries. "
-      f"In Lockstep's checkout, run: pip install '.[cuda]'. {cuda.ON_THE_CPU}"
+      f"{extras.how_to_install('cuda')} {cuda.ON_THE_CPU}"
     )
   if found:
     # TF32 keeps 10 bits of each factor. `Run.precision` is the way to trade precision for speed.

@@ -11,7 +11,12 @@ def need(module: str, extra: str) -> Any:
   try:
     return importlib.import_module(module)
   except ModuleNotFoundError as error:
-    raise errors.InputError(
-      f"This needs {error.name}, which is not installed. In Lockstep's checkout, run: "
-      f"pip install '.[{extra}]'\nWithout a checkout, give the wheel's path in place of the dot."
-    ) from None
+    problem = f"This needs {error.name}, which is not installed."
+    raise errors.InputError(f"{problem} {how_to_install(extra)}") from None
+
+
+def how_to_install(extra: str) -> str:
+  return (
+    f"In Lockstep's checkout, run: pip install '.[{extra}]'\n"
+    "Without a checkout, give the wheel's path in place of the dot."
+  )
