@@ -93,7 +93,7 @@ def test_an_error_of_the_policy_is_raised():
 def test_a_stopped_run_resumes_exactly(tmp_path):
   arguments = *RUN, OVERLAP, "Gym.processes = 1"
   harness.train(tmp_path / "whole", *arguments)
-  task = harness.stopping_task("update", 1)
+  task = harness.stopping_task("collect", 8)  # Between the turns of two halves.
   assert harness.run(tmp_path / "cut", *arguments, task=task) == errors.EXIT_PREEMPTED
   harness.train(tmp_path / "cut", *arguments)
   harness.assert_same_run(tmp_path / "whole", tmp_path / "cut")

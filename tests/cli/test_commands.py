@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+import os
 import subprocess
 import sys
 
@@ -133,6 +134,14 @@ def test_an_error_is_not_buried_under_what_tensorflow_prints_as_it_loads(tmp_pat
   command = [sys.executable, "-m", "trainer", "evaluate", tmp_path]
   ended = subprocess.run(command, cwd=runs.ROOT, capture_output=True, text=True, check=False)
   assert ended.returncode == 2 and len(ended.stderr.splitlines()) == 1
+
+
+def test_a_crash_as_tensorflow_loads_is_shown(tmp_path):
+  (tmp_path / "tensorflow.py").write_text("import os; os.write(2, b'No AVX'); os.abort()")
+  command = [sys.executable, "-m", "trainer", "evaluate", tmp_path]
+  env = os.environ | {"PYTHONPATH": str(tmp_path)}
+  ended = subprocess.run(command, cwd=runs.ROOT, env=env, capture_output=True, check=False)
+  assert ended.returncode and b"No AVX" in ended.stderr
 
 
 def test_the_public_api_is_whole_and_documented():

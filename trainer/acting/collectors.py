@@ -19,6 +19,7 @@ from trainer.envs.graph import InGraph
 from trainer.graph import keys
 from trainer.graph.carried import CarriedState
 from trainer.graph.scan import scan
+from trainer.learner import calls
 from trainer.learner.runtime import Runtime
 from trainer.rundir.actions import FlatPolicy, in_bounds
 from trainer.stage import Collector, Stage, episode_spec, restore_rows, save_rows
@@ -34,8 +35,8 @@ class Acting:
 
   Attributes:
     overlap: step half of a worker's environments while the policy computes for the other half. It
-      pays when the policy is slow, and has a GPU or a spare core. It changes which actions are
-      drawn, as another seed would.
+      pays when the policy is slow, and has a GPU or a spare core. Each half has subprocesses or
+      threads of its own. It changes which actions are drawn, as another seed would.
   """
 
   overlap: bool = False
@@ -98,11 +99,9 @@ class HostCollector(_Stepping):
 
   _vector_env: Any = None
 
-  def start(self, background: bool = False) -> None:
+  def start(self) -> None:
     count = len(self._envs)
-    self._actor = inference.CompiledPolicy(
-      self._algorithm, self._spec, self._runtime, count, background=background
-    )
+    self._actor = inference.CompiledPolicy(self._algorithm, self._spec, self._runtime, count)
     self._vector_env = self._environment.open(self._envs, self._stage.seed)
     self._first = np.ones(count, bool)
 
@@ -110,7 +109,7 @@ class HostCollector(_Stepping):
     *_, rollout = self.turns(key)
     return rollout
 
-  def turns(self, key: np.ndarray) -> Iterator[Arrays]:
+  def turns(self, key: np.ndarray, background: calls.Background | None = None) -> Iterator[Arrays]:
     """Pauses each time that the policy has been called, and in the end yields the rollout."""
     seen, acted, results, firsts = [], [], [], []
     actions = list(specs.under(self._actor.outputs, specs.ACTION))
@@ -119,7 +118,7 @@ class HostCollector(_Stepping):
       self._stage.progress()  # A round may be very slow.
       seen.append(self._vector_env.observation)
       firsts.append(self._first)
-      self._actor.begin(seen[-1], self._first, keys.at(key[0], int(key[1]) + time))
+      self._actor.begin(seen[-1], self._first, keys.at(key[0], int(key[1]) + time), background)
       yield {}
       outputs = self._actor.finish()
       step = self._vector_env.step({path: outputs[path] for path in actions})
@@ -157,18 +156,22 @@ class OverlappingCollector(_Stepping):
 
   def start(self) -> None:
     envs, middle = self._envs, len(self._envs) // 2
-    rule = "needs two environments for each worker or actor, which can be open together"
-    config.require(middle and not self._environment.exclusive, "Acting.overlap", True, rule)
+    rule = "needs two environments for each worker or actor: raise num_envs"
+    config.require(middle, "Acting.overlap", True, rule)
+    rule = f"cannot be used, as {self._environment.name} can be open only once in a process"
+    config.require(not self._environment.exclusive, "Acting.overlap", True, rule)
+    self._background = None if self._runtime.eager else calls.Background()
     self._halves = tuple(
       HostCollector(self._stage, self._algorithm, self._runtime, part, self._unroll)
       for part in (envs[:middle], envs[middle:])
     )
     for half in self._halves:
-      half.start(background=True)
+      half.start()
 
   def collect(self, key: np.ndarray) -> Arrays:
     own_keys = key, keys.at(keys.digest(int(key[0]), "second half"), int(key[1]))
-    *_, (first, second) = zip(*map(HostCollector.turns, self._halves, own_keys), strict=True)
+    pairs = zip(self._halves, own_keys, strict=True)
+    *_, (first, second) = zip(*(half.turns(k, self._background) for half, k in pairs), strict=True)
     return {path: np.concatenate([first[path], second[path]]) for path in first}
 
   def save(self) -> Arrays:

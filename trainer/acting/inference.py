@@ -45,7 +45,6 @@ class CompiledPolicy:
     count: int,
     greedy: bool = False,
     environment: specs.Fields | None = None,
-    background: bool = False,
   ):
     policy = FlatPolicy(algorithm, spec, environment)
     step = step_function(policy, algorithm.records_state)
@@ -64,8 +63,7 @@ class CompiledPolicy:
       return step(inputs, None if greedy else inputs["key"])
 
     self._call, outputs = runtime.lean_function(act, list(signature.values()))
-    if background and not runtime.eager:
-      self._call = calls.Background(self._call)
+    self._results: Tensors = {}
     self.outputs = {path: value for path, value in outputs.items() if path not in self.state}
 
   def __call__(self, observation: Mapping[str, np.ndarray], first: np.ndarray, key: Any) -> Arrays:
@@ -73,10 +71,21 @@ class CompiledPolicy:
     self.begin(observation, first, key)
     return self.finish()
 
-  def begin(self, observation: Mapping[str, np.ndarray], first: np.ndarray, key: Any) -> None:
-    """The first half of a call. With `background`, it returns while the policy computes."""
+  def begin(
+    self,
+    observation: Mapping[str, np.ndarray],
+    first: np.ndarray,
+    key: Any,
+    background: calls.Background | None = None,
+  ) -> None:
+    """The first half of a call. With a `background`, it returns while the policy computes."""
     inputs = {**observation, **self.state, "first": first, "key": key}
-    self._results = self._call([inputs[name] for name in self._names])
+    arrays = [inputs[name] for name in self._names]
+    # The first call compiles, under options that last only until it returns.
+    if background and self._results:
+      self._results = background.call(self._call, arrays)
+    else:
+      self._results = self._call(arrays)
 
   def finish(self) -> Arrays:
     outputs = {path: value._numpy() for path, value in self._results.items()}

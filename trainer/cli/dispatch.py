@@ -98,7 +98,7 @@ def _run(arguments: argparse.Namespace) -> tuple[Any, str]:
     return result, summary.render(result)
   else:
     stack.check()
-    with logs.stderr_to_file(), stack.importing():
+    with logs.without_chatter(), stack.importing():
       from trainer.cli import commands, play, tournament  # They take seconds to import.
 
     if arguments.command == "tournament":

@@ -22,7 +22,7 @@ from trainer.system import host, stack
 def preload(config: Config) -> None:
   """Imports what a run needs. That starts none of TensorFlow's threads, which a fork lacks."""
   stack.check()
-  with logs.stderr_to_file(), stack.importing():
+  with logs.without_chatter(), stack.importing():
     pkgutil.resolve_name(api.JOB)
     config.preload()
 

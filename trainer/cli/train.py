@@ -22,7 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
     launch.check_counts(arguments.workers, arguments.actors)
     config = Config(tuple(arguments.gin_file), tuple(arguments.gin_param))
     config.check()
-    from trainer.cli import dry_run  # It takes seconds, so bad syntax is reported first.
+    with logs.without_chatter():
+      from trainer.cli import dry_run  # It takes seconds, so bad syntax is reported first.
 
     print(dry_run.describe(config, **tasks), end="")
     return errors.EXIT_DONE

@@ -4,9 +4,10 @@ import contextlib
 import logging
 import os
 import pathlib
+import subprocess
 import sys
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from absl import logging as absl_logging
 
@@ -94,16 +95,24 @@ def describe_error(error: Exception) -> str:
   return describe(Outcome.of_error(error, task))
 
 
-@contextlib.contextmanager
-def stderr_to_file() -> Iterator[None]:
-  """Diverts stderr to the log file, for native libraries that no setting silences as they load.
+def stderr_to_file() -> contextlib.AbstractContextManager[None]:
+  """Diverts stderr to the log file, for native libraries that no setting silences as they load."""
+  return _stderr_to(_file) if _file else contextlib.nullcontext()
 
-  A command that keeps no log drops their chatter.
-  """
+
+@contextlib.contextmanager
+def without_chatter() -> Iterator[None]:
+  """For a command with no log. Another process filters stderr, so a crash's last words get out."""
+  words = "grep", "-av", "-e", "^I0000 ", "-e", "^WARNING: All log messages before"
+  with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=2) as grep, _stderr_to(grep.stdin):
+    yield
+
+
+@contextlib.contextmanager
+def _stderr_to(file: Any) -> Iterator[None]:
   sys.stderr.flush()
   original = os.dup(2)
-  with open(os.devnull, "w") as nothing:
-    os.dup2((_file or nothing).fileno(), 2)
+  os.dup2(file.fileno(), 2)
   try:
     yield
   finally:

@@ -69,23 +69,17 @@ class TunedFunction:
 
 
 class Background:
-  """A graph function whose calls return at once. Reading a result waits for it, or raises.
+  """Runs graph functions in order on a thread of TensorFlow's, which does not wait for the GIL."""
 
-  They run in order on a thread of TensorFlow's. A Python thread would have to wait for the GIL.
-  """
+  def __init__(self) -> None:
+    self._queue = executor.new_executor(enable_async=True)
+    weakref.finalize(self, self._queue.clear_error)  # Or an error would be printed again.
 
-  def __init__(self, function: Callable[..., Any]):
-    self._function = function
-    self._queue: Any = None
-
-  def __call__(self, *args: Any) -> Any:
-    if self._queue is None:  # The first call compiles, under options that last only as it does.
-      self._queue = executor.new_executor(enable_async=True)
-      weakref.finalize(self, self._queue.clear_error)  # Or it would be printed again at the end.
-      return self._function(*args)
+  def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    """Returns at once. Reading a result waits for it, or raises."""
     eager = context.context()
     before, eager.executor = eager.executor, self._queue
     try:
-      return self._function(*args)
+      return function(*args)
     finally:
       eager.executor = before

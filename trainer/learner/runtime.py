@@ -102,7 +102,11 @@ class Runtime:
     """
     dtypes = [spec.dtype for spec in signature]
     if self.eager:
-      return lambda arrays: fn(*map(tf.cast, arrays, dtypes)), self.shapes_of(fn, *signature)
+
+      def call_eagerly(arrays: list[Any]) -> Tensors:
+        return {name: tf.identity(v) for name, v in fn(*map(tf.cast, arrays, dtypes)).items()}
+
+      return call_eagerly, self.shapes_of(fn, *signature)
     concrete = self.function(fn, jit=True).get_concrete_function(*signature)
     names, captured = sorted(concrete.structured_outputs), concrete.captured_inputs
     atomic, eager = concrete.inference_fn, context.context()
