@@ -2,14 +2,11 @@
 
 import math
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from tests import demonstrations, harness, marks
+from tests import demonstrations, harness, jobs, marks
 from tools import render_pusht, runs
-from tools.gpu import kernels
 
 CONFIGS = sorted(path.stem for path in runs.ROOT.glob("gin/*.gin") if path.stem != "debug")
 # One config of every method.
@@ -77,10 +74,9 @@ def check(run_dir):
 
 @pytest.fixture(scope="module")
 def whole(arguments, tmp_path_factory):
-  """An undisturbed run that keeps a checkpoint after every call."""
-  with kernels.watching() as on_a_gpu:
-    harness.train(run_dir := tmp_path_factory.mktemp("whole"), *arguments, *EVERY_CHECKPOINT)
-  assert on_a_gpu.checked and not on_a_gpu.failing  # An int32 variable is VarHandleOp(int32).
+  """An undisturbed run that keeps every checkpoint. Later processes reuse its compiled code."""
+  run_dir = tmp_path_factory.mktemp("whole")
+  assert jobs.train(jobs.with_kernels_for_a_gpu, run_dir, *arguments, *EVERY_CHECKPOINT) == 0
   return run_dir
 
 
@@ -94,22 +90,21 @@ def test_it_trains_exports_and_resumes_exactly_after_a_crash(arguments, whole, t
   assert later
   for path in later:
     shutil.rmtree(path)
-  harness.train(tmp_path / "cut", *arguments, *EVERY_CHECKPOINT)
+  runs.train(tmp_path / "cut", *arguments, *EVERY_CHECKPOINT)
   harness.assert_same_run(whole, tmp_path / "cut")
 
 
 @pytest.mark.slow
 def test_it_resumes_exactly_after_a_request_to_stop(arguments, whole, tmp_path):
-  assert harness.run(tmp_path / "cut", *arguments, task=harness.stopping_task("update", 1)) == 75
-  harness.train(tmp_path / "cut", *arguments)
+  assert jobs.train(jobs.stopped_in_an_update, tmp_path / "cut", *arguments) == 75
+  runs.train(tmp_path / "cut", *arguments)
   harness.assert_same_run(whole, tmp_path / "cut")
 
 
 @pytest.mark.slow
 def test_it_runs_on_two_devices_of_one_worker(arguments, tmp_path):
   """As on two GPUs, an XLA function fails if it uses a variable of the other device."""
-  flags = runs.command(tmp_path, *arguments)[3:]
-  subprocess.run([sys.executable, "-m", "tests.two_devices", *flags], cwd=runs.ROOT, check=True)
+  assert jobs.train(jobs.two_devices, tmp_path, *arguments) == 0
   check(tmp_path)
 
 

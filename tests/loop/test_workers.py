@@ -5,14 +5,13 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 from xprof.convert import raw_to_tool_data
 
 import trainer
-from tests import harness, marks
+from tests import harness, jobs, marks
 from tests.redis_fixtures import redis_server  # noqa: F401
 from tools import runs
 from trainer.cluster import private_redis
@@ -125,10 +124,7 @@ def test_two_devices_in_each_worker(tmp_path, paths, workers, sync_every):
     *paths,
   )
   harness.train(tmp_path / "plain", *arguments)
-  command = runs.command(tmp_path / "split", *arguments, f"--workers={workers}")
-  subprocess.run(
-    [sys.executable, "-m", "tests.two_devices", *command[3:]], cwd=runs.ROOT, check=True
-  )
+  assert jobs.train(jobs.two_devices, tmp_path / "split", *arguments, f"--workers={workers}") == 0
   assert f"on {2 * workers} replica(s)" in (tmp_path / "split/logs/worker-0.log").read_text()
   assert_same_figures(tmp_path / "split", tmp_path / "plain")
 
