@@ -40,6 +40,7 @@ setuptools.setup(
     "google-crc32c>=1.5",
     "gymnasium>=1.3,<2",
     "keras>=3.16,<3.17",
+    "ml-dtypes!=0.7.0",  # Importing that version takes 0.7 s, and TensorFlow always does.
     "numpy>=2",
     "pillow>=10",
     "protobuf>=5",

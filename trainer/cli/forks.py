@@ -24,6 +24,7 @@ def preload(config: Config) -> None:
   stack.check()
   with logs.without_chatter(), stack.importing():
     pkgutil.resolve_name(api.JOB)
+  with host.lasting_objects():
     config.preload()
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from trainer import errors
 from trainer.system import host
 
-# Keras imports these if it can, for audio files, galleries and scikit-learn estimators.
-_KERAS_EXTRAS = "scipy.signal", "matplotlib.pyplot", "sklearn"
+# Keras imports these if it can, for audio files, sparse inputs, galleries and estimators.
+_KERAS_EXTRAS = "scipy", "matplotlib", "cv2", "sklearn"
 
 own_process = False  # Whether this process is one of Lockstep's commands, and not a user's program.
 
