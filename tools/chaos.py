@@ -66,9 +66,10 @@ def _disturb(run: WatchedRun, plan: Plan, dice: random.Random, report: Report) -
     rank = 0 if fault in _ON_THE_CHIEF else dice.randrange(fault == "kill worker", run.workers)
     if moment == "start-up":
       run.reach(rank, run.moments[moment])
+      run.starts_for(dice.uniform(0, start_seconds))
     else:
       run.trains()
-    time.sleep(dice.uniform(0, start_seconds if moment == "start-up" else _LONGEST_CALM_SECONDS))
+      time.sleep(dice.uniform(0, _LONGEST_CALM_SECONDS))
     if not (found := run.reach(rank, run.moments[moment])):
       return
     pids, phase = found[0], found[1].phase

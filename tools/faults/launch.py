@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import json
+import math
 import os
 import pathlib
 import random
@@ -48,6 +49,7 @@ class WatchedRun(abc.ABC):
     self.ended: set[int] = set()
     self._folder = folder
     self._commands: dict[int, subprocess.Popen] = {}
+    self._give_up = math.inf
 
   @abc.abstractmethod
   def status(self) -> int | None:
@@ -79,7 +81,7 @@ class WatchedRun(abc.ABC):
   def until(self, condition: Callable[[], Any], pause: float = 0.02) -> Any:
     """The condition's first true value, or None if the run ends first."""
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while self.status() is None:
+    while self.status() is None and time.monotonic() < self._give_up:
       if value := condition():
         return value
       assert time.monotonic() < deadline, f"The run hangs. See {self.output}."
@@ -91,7 +93,7 @@ class WatchedRun(abc.ABC):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while found := self.until(lambda: self._child(rank)):
       assert time.monotonic() < deadline, f"No worker comes to {phases}. See {self.output}."
-      heartbeat, recheck = found[1], time.monotonic() + 0.5
+      heartbeat, recheck = found[1], min(time.monotonic() + 0.5, self._give_up)
       while time.monotonic() < recheck:
         if heartbeat.phase.startswith(phases):
           return found
@@ -104,6 +106,12 @@ class WatchedRun(abc.ABC):
       if self._moves_on(*found):
         return True
     return False
+
+  def starts_for(self, seconds: float) -> None:
+    """Waits that long, or until it trains. With its compiled code kept, that may be much sooner."""
+    self._give_up = time.monotonic() + seconds
+    self.trains()
+    self._give_up = math.inf
 
   def _moves_on(self, pids: Pids, heartbeat: Heartbeat) -> bool:
     ticks = heartbeat.ticks

@@ -120,8 +120,11 @@ def test_a_net_that_is_not_stepped_does_not_even_decay(tmp_path, binding, still,
 
 @slow
 def test_a_stopped_run_resumes_exactly(tmp_path):
+  # With one network, a binding in the value net's scope would be refused.
+  lines = [*(runs.ROOT / GOOFSPIEL).read_text().splitlines(), *BRIEF[1:]]
+  (config := tmp_path / "one_net.gin").write_text("\n".join(x for x in lines if "value/" not in x))
   arguments = (
-    *BRIEF,
+    str(config),
     "OffPolicy.unroll = 4",  # Rounds then end in the middle of games.
     "OffPolicy.calls_per_epoch = 3",
     "Lookahead.oracle = @DoubleOracle()",
