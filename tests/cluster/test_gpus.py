@@ -51,7 +51,7 @@ def machine(monkeypatch):
 
 def test_a_gpu_that_tensorflow_cannot_use_is_refused_unless_it_is_hidden(machine, monkeypatch):
   machine(1, has_libraries=False)
-  with pytest.raises(errors.InputError, match=r"\[cuda\].*CUDA_VISIBLE_DEVICES"):
+  with pytest.raises(errors.InputError, match=r"(?s)\[cuda\].*CUDA_VISIBLE_DEVICES"):
     gpus.usable()
   monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
   assert gpus.usable() == {}
