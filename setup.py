@@ -50,7 +50,6 @@ setuptools.setup(
     "scipy>=1.15",
     "tensorboard>=2.22,<2.23",
     "tensorflow>=2.22,<2.23",
-    "tensorflow-probability>=0.23,<0.26",
     # Unpinned it resolves to a broken 0.15, and it does not install on Python 3.12.
     "tf-agents==0.19.0; python_version < '3.12'",
     "tf-keras>=2.22,<2.23",

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 import trainer
 from tests import harness
-from trainer import errors
+from trainer import config, errors
 from trainer.acting import collectors
+from trainer.cli import dry_run
 from trainer.envs.gym import Gym
 from trainer.graph import keys
 from trainer.learner.runtime import Runtime
@@ -111,3 +112,10 @@ def test_a_stopped_run_resumes_exactly(tmp_path):
 def test_it_is_refused_where_it_cannot_work(tmp_path, arguments):
   with pytest.raises(trainer.InputError, match=r"Acting\.overlap"):
     harness.run(tmp_path, *arguments, OVERLAP)
+
+
+def test_a_dry_run_knows_how_many_environments_each_actor_has():
+  configuration = config.Config(RUN[:2], (*RUN[2:], OVERLAP))
+  assert "actor:1" in dry_run.describe(configuration, 1, 2, False)
+  with pytest.raises(trainer.InputError, match=r"Acting\.overlap"):
+    dry_run.describe(configuration, 1, 3, False)

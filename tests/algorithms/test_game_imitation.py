@@ -245,8 +245,7 @@ def test_the_published_settings_build(name, cache):
 @pytest.mark.slow
 def test_dipnet_learns_the_pure_variant(tmp_path, cache):
   network = "SeatPolicy.network = @DipNet", "Run.epochs = 2"
-  bindings = "import trainer.networks.dipnet", *network
-  row = harness.train(tmp_path / "run", "gin/pure_imitation.gin", cache, *bindings)["metrics"]
+  row = harness.train(tmp_path / "run", "gin/pure_imitation.gin", cache, *network)["metrics"]
   assert row["eval/score"] >= 0.28
 
 

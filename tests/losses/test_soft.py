@@ -2,8 +2,8 @@ import math
 
 import numpy as np
 import pytest
+import scipy.stats
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from trainer.losses import soft
 
@@ -16,9 +16,9 @@ def compiled(request):
 def test_the_squashed_density_is_that_of_a_transformed_normal(compiled):
   mean, log_std, noise = np.random.default_rng(0).uniform(-1, 0.5, (3, 4, 2)).astype(np.float32)
   action, log_prob = compiled(soft.squash)(mean, log_std, noise)
-  oracle = tfp.bijectors.Tanh()(tfp.distributions.Normal(mean, np.exp(log_std)))
+  normal = scipy.stats.norm(mean, np.exp(log_std)).logpdf(np.arctanh(action))
   np.testing.assert_allclose(action, np.tanh(mean + np.exp(log_std) * noise), atol=1e-6)
-  np.testing.assert_allclose(log_prob, oracle.log_prob(action), atol=1e-4)
+  np.testing.assert_allclose(log_prob, normal - np.log1p(-np.square(action)), atol=1e-4)
 
 
 def test_a_saturated_draw_keeps_its_gradient():

@@ -3,6 +3,7 @@ import math
 import gin
 import numpy as np
 import pytest
+import scipy.stats
 import tensorflow as tf
 
 import trainer
@@ -66,6 +67,22 @@ def test_keypoints_are_each_channels_peak_and_centre_of_mass(jit):
   np.testing.assert_allclose(found, [[2.9, 0, -1.9 / 4, 0, 2.9 / 4, 0]], atol=1e-6)
 
 
+@both_ways
+def test_a_gaussian_agrees_with_scipy(jit):
+  mean, std = np.float32([[1, -2]] * 4000), np.float32([0.5, 3])
+
+  @tf.function(jit_compile=jit, autograph=False)
+  def compute(mean):
+    gaussian = distributions.Gaussian(mean, tf.constant(std), 1)
+    return (drawn := gaussian.sample(KEY)), gaussian.log_prob(drawn), gaussian.entropy()
+
+  drawn, log_prob, entropy = compute(mean)
+  truth = scipy.stats.norm(mean, std)
+  assert scipy.stats.kstest(truth.cdf(drawn).ravel(), "uniform").pvalue > 0.01
+  np.testing.assert_allclose(log_prob, truth.logpdf(drawn).sum(1), rtol=1e-5)
+  np.testing.assert_allclose(entropy, truth.entropy().sum(1), rtol=1e-5)
+
+
 def squashed(mean, std=1.0):
   return distributions.SquashedGaussian(mean, tf.constant(std), 1, tf.zeros([]), tf.constant(2.0))
 
@@ -86,6 +103,24 @@ def test_a_squashed_gaussian_is_finite_at_its_bounds_and_far_from_them(jit):
   assert all(np.isfinite(result).all() for result in results)
   # At the centre tanh has slope 1, and doubling the range halves the density.
   assert results[0][0].numpy() == pytest.approx(-0.5 * math.log(2 * math.pi) - math.log(2))
+
+
+@both_ways
+def test_an_action_on_a_bound_has_the_whole_tail_beyond_it(jit):
+  mean = np.float32([-300, -20, -5.3, -5.1, -1, 0, 3.8, 6, 40])
+
+  @tf.function(jit_compile=jit, autograph=False)
+  def compute(mean):
+    with tf.GradientTape() as tape:
+      tape.watch(mean)
+      log_prob = squashed(mean[:, None]).log_prob(tf.constant([2.0]))
+    return log_prob, tape.gradient(log_prob, mean)
+
+  log_prob, gradient = compute(mean)
+  beyond = scipy.stats.norm(mean.astype(float))
+  tail, edge = beyond.logsf(math.atanh(0.999)), beyond.logpdf(math.atanh(0.999))
+  np.testing.assert_allclose(log_prob, tail - math.log(2 * 0.001), rtol=1e-5, atol=1e-4)
+  np.testing.assert_allclose(gradient, np.exp(edge - tail), rtol=1e-4, atol=1e-6)
 
 
 def test_a_squashed_gaussian_integrates_to_one_and_to_its_entropy():

@@ -152,19 +152,20 @@ class HostCollector(_Stepping):
 class OverlappingCollector(_Stepping):
   """Two halves take turns, so that one steps while the policy computes for the other."""
 
-  _halves: tuple[HostCollector, ...] = ()
-
-  def start(self) -> None:
-    envs, middle = self._envs, len(self._envs) // 2
+  def __init__(
+    self, stage: Stage, algorithm: Algorithm, runtime: Runtime, envs: range, unroll: int
+  ):
+    super().__init__(stage, algorithm, runtime, envs, unroll)
+    middle = len(envs) // 2
     rule = "needs two environments for each worker or actor: raise num_envs"
     config.require(middle, "Acting.overlap", True, rule)
     rule = f"cannot be used, as {self._environment.name} can be open only once in a process"
     config.require(not self._environment.exclusive, "Acting.overlap", True, rule)
+    parts = envs[:middle], envs[middle:]
+    self._halves = [HostCollector(stage, algorithm, runtime, part, unroll) for part in parts]
+
+  def start(self) -> None:
     self._background = None if self._runtime.eager else calls.Background()
-    self._halves = tuple(
-      HostCollector(self._stage, self._algorithm, self._runtime, part, self._unroll)
-      for part in (envs[:middle], envs[middle:])
-    )
     for half in self._halves:
       half.start()
 

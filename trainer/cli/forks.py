@@ -5,6 +5,7 @@ result, finds the code that earlier forks compiled, and leaves nothing behind in
 """
 
 import atexit
+import functools
 import multiprocessing
 import os
 import pkgutil
@@ -21,11 +22,16 @@ from trainer.system import host, stack
 
 def preload(config: Config) -> None:
   """Imports what a run needs. That starts none of TensorFlow's threads, which a fork lacks."""
+  _import_job()
+  with host.lasting_objects():
+    config.preload()
+
+
+@functools.cache
+def _import_job() -> None:
   stack.check()
   with logs.without_chatter(), stack.importing():
     pkgutil.resolve_name(api.JOB)
-  with host.lasting_objects():
-    config.preload()
 
 
 class TrainingFork:

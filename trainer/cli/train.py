@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     launch.check_counts(arguments.workers, arguments.actors)
     config = Config(tuple(arguments.gin_file), tuple(arguments.gin_param))
     config.check()
-    with logs.without_chatter():
+    with logs.without_chatter(), stack.importing():
       from trainer.cli import dry_run  # It takes seconds, so bad syntax is reported first.
 
     print(dry_run.describe(config, **tasks), end="")

@@ -18,9 +18,13 @@ def squash(mean: tf.Tensor, log_std: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Te
     The [..., A] sample, within ±1, and the log-density of each of its elements.
   """
   u = mean + tf.exp(log_std) * noise
-  # This is log(1 - tanh(u)^2), in a form that stays finite where the tanh rounds to 1.
-  log_slope = 2 * (math.log(2) - u - tf.nn.softplus(-2 * u))
-  return tf.tanh(u), -0.5 * (tf.square(noise) + math.log(2 * math.pi)) - log_std - log_slope
+  gaussian = -0.5 * (tf.square(noise) + math.log(2 * math.pi)) - log_std
+  return tf.tanh(u), gaussian - log_tanh_slope(u)
+
+
+def log_tanh_slope(u: tf.Tensor) -> tf.Tensor:
+  """log(1 - tanh(u)^2), in a form that stays finite where the tanh rounds to 1."""
+  return 2 * (math.log(2) - u - tf.nn.softplus(-2 * u))
 
 
 def backup(

@@ -1,28 +1,30 @@
-"""Distributions over actions, in the data's units, on TensorFlow Probability.
+"""Distributions over actions, in the data's units.
 
 Each takes leading axes of any rank and sums its log-probability and entropy over the `rank`
-axes of one action.
+axes of one action. They are written out because importing TensorFlow Probability would add a
+tenth to a short run.
 """
 
+import abc
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from trainer.algorithm import Loss, Metric
 from trainer.data import specs
 from trainer.data.batch import Batch
 from trainer.graph import keys
-
-tfd = tfp.distributions
+from trainer.losses.soft import log_tanh_slope
 
 # The logit of an illegal action. Unlike -inf, it leaves entropies and gradients finite even where
 # nothing is legal, and its probability is still exactly 0.
 ILLEGAL = -1e9
 # In rollouts where the agent sometimes has no choice to make: whether it had one.
 ACTED = "extra/moves"
+_LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
 class ActionTerms(NamedTuple):
@@ -43,24 +45,23 @@ class ActionTerms(NamedTuple):
   extra: dict[str, Loss | Metric]
 
 
-class Distribution:
-  """One action field: a TFP distribution of independent elements."""
+class Distribution(abc.ABC):
+  """One action field, whose elements are independent."""
 
-  def __init__(self, elements: Any, rank: int):
-    self.elements = elements
+  def __init__(self, rank: int):
     self._axes = list(range(-rank, 0))
 
-  def log_prob(self, action: tf.Tensor) -> tf.Tensor:
-    return self._total(self.elements.log_prob(tf.cast(action, self.elements.dtype)))
+  @abc.abstractmethod
+  def log_prob(self, action: tf.Tensor) -> tf.Tensor: ...
 
-  def entropy(self) -> tf.Tensor:
-    return self._total(self.elements.entropy())
+  @abc.abstractmethod
+  def entropy(self) -> tf.Tensor: ...
 
-  def sample(self, key: tf.Tensor) -> tf.Tensor:
-    return self.elements.sample(seed=key)
+  @abc.abstractmethod
+  def sample(self, key: tf.Tensor) -> tf.Tensor: ...
 
-  def mode(self) -> tf.Tensor:
-    return self.elements.mode()
+  @abc.abstractmethod
+  def mode(self) -> tf.Tensor: ...
 
   def _total(self, per_element: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(per_element, self._axes)
@@ -74,21 +75,58 @@ class Categorical(Distribution):
   """
 
   def __init__(self, logits: tf.Tensor, legal: tf.Tensor | None, rank: int):
+    super().__init__(rank)
     self._idle = None
     if legal is not None:
       self._idle = ~tf.reduce_any(legal, -1)
       is_first = np.arange(logits.shape[-1]) == 0
       logits = tf.where((self._idle[..., None] & is_first) | legal, logits, ILLEGAL)
-    super().__init__(tfd.Categorical(logits=logits), rank)
+    self._logits = logits
 
   def log_prob(self, action: tf.Tensor) -> tf.Tensor:
     action = tf.cast(action, tf.int32)
-    return super().log_prob(action if self._idle is None else tf.where(self._idle, 0, action))
+    if self._idle is not None:
+      action = tf.where(self._idle, 0, action)
+    return -self._total(tf.nn.sparse_softmax_cross_entropy_with_logits(action, self._logits))
+
+  def entropy(self) -> tf.Tensor:
+    log_probs = tf.nn.log_softmax(self._logits)
+    return -self._total(tf.reduce_sum(log_probs * tf.exp(log_probs), -1))
+
+  def sample(self, key: tf.Tensor) -> tf.Tensor:
+    rows = tf.reshape(self._logits, [-1, self._logits.shape[-1]])
+    drawn = tf.random.stateless_categorical(rows, 1, key, tf.int32)
+    return tf.reshape(drawn, tf.shape(self._logits)[:-1])
+
+  def mode(self) -> tf.Tensor:
+    return tf.argmax(self._logits, -1, tf.int32)
 
 
 class Gaussian(Distribution):
+  """`std` may have any shape that broadcasts to the mean's."""
+
   def __init__(self, mean: tf.Tensor, std: tf.Tensor, rank: int):
-    super().__init__(tfd.Normal(mean, std), rank)
+    super().__init__(rank)
+    self._mean, self._std = mean, std
+
+  def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+    return self._total(self._log_density(tf.cast(action, tf.float32)))
+
+  def entropy(self) -> tf.Tensor:
+    return self._total(self._entropies())
+
+  def sample(self, key: tf.Tensor) -> tf.Tensor:
+    return self._mean + self._std * tf.random.stateless_normal(tf.shape(self._mean), key)
+
+  def mode(self) -> tf.Tensor:
+    return self._mean
+
+  def _log_density(self, x: tf.Tensor) -> tf.Tensor:
+    squares = tf.math.squared_difference(x / self._std, self._mean / self._std)
+    return -0.5 * squares - (tf.math.log(self._std) + _LOG_ROOT_TAU)
+
+  def _entropies(self) -> tf.Tensor:
+    return tf.ones_like(self._mean) * (tf.math.log(self._std) + _LOG_ROOT_TAU + 0.5)
 
 
 class SquashedGaussian(Gaussian):
@@ -113,19 +151,19 @@ class SquashedGaussian(Gaussian):
   def log_prob(self, action: tf.Tensor) -> tf.Tensor:
     unit = (tf.cast(action, tf.float32) - self._centre) / self._radius
     u = tf.atanh(tf.clip_by_value(unit, -self._EDGE, self._EDGE))
-    inside = self.elements.log_prob(u) - self._log_slope(u)
-    distance = tf.sign(u) * (self.elements.loc - u) / self.elements.scale
-    tail = tfd.Normal(0.0, 1.0).log_cdf(distance) - tf.math.log((1 - self._EDGE) * self._radius)
+    inside = self._log_density(u) - self._log_slope(u)
+    distance = tf.sign(u) * (self._mean - u) / self._std
+    tail = _log_normal_cdf(distance) - tf.math.log((1 - self._EDGE) * self._radius)
     return self._total(tf.where(tf.abs(unit) < self._EDGE, inside, tail))
 
   def entropy(self) -> tf.Tensor:
-    return self._total(self.elements.entropy() + self._expected(self._log_slope))
+    return self._total(self._entropies() + self._expected(self._log_slope))
 
   def _expected(self, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
     """The mean of a function of u by Gauss-Hermite quadrature, as there is no closed form."""
     points, weights = np.polynomial.hermite_e.hermegauss(12)
-    shape = [-1] + [1] * self.elements.loc.shape.rank
-    u = self.elements.loc + self.elements.scale * points.astype(np.float32).reshape(shape)
+    shape = [-1] + [1] * self._mean.shape.rank
+    u = self._mean + self._std * points.astype(np.float32).reshape(shape)
     shares = (weights / weights.sum()).astype(np.float32).reshape(shape)
     return tf.reduce_sum(shares * function(u), 0)
 
@@ -134,11 +172,19 @@ class SquashedGaussian(Gaussian):
 
   def mode(self) -> tf.Tensor:
     """The greedy action: the mean action, or the tanh of u's mean, which is the median."""
-    unit = self._expected(tf.tanh) if self._greedy == "mean" else tf.tanh(super().mode())
+    unit = self._expected(tf.tanh) if self._greedy == "mean" else tf.tanh(self._mean)
     return self._centre + self._radius * unit
 
   def _log_slope(self, u: tf.Tensor) -> tf.Tensor:
-    return tfp.bijectors.Tanh().forward_log_det_jacobian(u, 0) + tf.math.log(self._radius)
+    return log_tanh_slope(u) + tf.math.log(self._radius)
+
+
+def _log_normal_cdf(x: tf.Tensor) -> tf.Tensor:
+  """Far to the left, where erfc underflows, it uses Abramowitz and Stegun's series 26.2.12."""
+  near, far = tf.maximum(x, -9.0), tf.minimum(x, -9.0)
+  square = tf.square(far)
+  series = tf.math.log((1 - (1 - 3 / square) / square) / -far) - square / 2 - _LOG_ROOT_TAU
+  return tf.where(x > -9, tf.math.log(tf.math.erfc(-near / math.sqrt(2)) / 2), series)
 
 
 class Actions:

@@ -77,8 +77,10 @@ class Online(Source):
 
   def rollout_signature(self, algorithm: Algorithm) -> dict[str, Any]:
     """The tensors of this worker's rollouts. Call it first: it sets `rows`."""
-    runtime = self.setup.runtime
-    self.collector = collectors.make(self._stage, algorithm, runtime, self.envs, self.unroll)
+    runtime, actors = self.setup.runtime, self.setup.task.actors
+    # With actors, it is as small as any of theirs, so that it refuses whatever they would.
+    envs = range(self.num_envs // actors) if actors else self.envs
+    self.collector = collectors.make(self._stage, algorithm, runtime, envs, self.unroll)
     steps, each = self.collector.step_spec, self.collector.rows
     self.rows_per_env = each
     self.rows = range(self.envs.start * each, self.envs.stop * each)

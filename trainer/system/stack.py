@@ -38,7 +38,7 @@ def _minor(name: str) -> str | None:
 
 
 def check() -> None:
-  """A wrong mix otherwise fails deep inside TensorFlow Probability, or only on several workers."""
+  """A wrong mix otherwise fails deep inside a library, or only on several workers."""
   if (loaded := sys.modules.get("keras")) and loaded.config.backend() != "tensorflow":
     raise errors.InputError(
       f"Keras was imported with KERAS_BACKEND={loaded.config.backend()}, but Lockstep needs "

@@ -138,7 +138,7 @@ class SampledActions:
     if self.family == "squashed":
       action = tf.tanh(mean + std * tf.math.ndtri(uniform))
     else:
-      low, high = (tf.math.erfc((mean - end) / (std * math.sqrt(2))) / 2 for end in (-1, 1))
+      low, high = _shares_below_bounds(mean, std)
       action = mean + std * tf.math.ndtri(low + uniform * (high - low))
     return tf.clip_by_value(action, -_EDGE, _EDGE)
 
@@ -150,25 +150,32 @@ class SampledActions:
     return -tf.reduce_sum(target.policy * log_prob, axis=-1)
 
   def entropy(self, outputs: tf.Tensor) -> tf.Tensor:
-    return self._policy(outputs).entropy()
+    mean, std = self.moments(outputs)
+    if self.family == "squashed":
+      return distributions.SquashedGaussian(mean, std, 1, tf.zeros([]), tf.ones([])).entropy()
+    low, high = _shares_below_bounds(mean, std)
+    left, right = (z * tf.exp(-z * z / 2) for z in ((-1 - mean) / std, (1 - mean) / std))
+    cut = tf.math.log(high - low) + (left - right) / (2 * math.sqrt(math.tau) * (high - low))
+    return distributions.Gaussian(mean, std, 1).entropy() + tf.reduce_sum(cut, axis=-1)
 
   def _log_prob(self, outputs: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
     """A clipped action counts as lying where it was clipped, and not anywhere in the tail beyond.
 
     Fitted to the tail, the policy would widen without limit, by imitating its own wide samples.
     """
-    if self.family != "squashed":
-      return self._policy(outputs).log_prob(action)
     mean, std = self.moments(outputs)
+    if self.family != "squashed":
+      low, high = _shares_below_bounds(mean, std)
+      log_share = tf.reduce_sum(tf.math.log(high - low), axis=-1)
+      return distributions.Gaussian(mean, std, 1).log_prob(action) - log_share
     action = tf.clip_by_value(action, -_EDGE, _EDGE)
     cost = tf.square((tf.atanh(action) - mean) / std) / 2 + tf.math.log(std * math.sqrt(math.tau))
     return -tf.reduce_sum(cost + tf.math.log1p(-tf.square(action)), axis=-1)
 
-  def _policy(self, outputs: tf.Tensor) -> distributions.Distribution:
-    mean, std = self.moments(outputs)
-    if self.family == "squashed":
-      return distributions.SquashedGaussian(mean, std, 1, tf.zeros([]), tf.ones([]))
-    return distributions.Distribution(distributions.tfd.TruncatedNormal(mean, std, -1.0, 1.0), 1)
+
+def _shares_below_bounds(mean: tf.Tensor, std: tf.Tensor) -> list[tf.Tensor]:
+  """A Gaussian's cumulative distribution at -1 and at 1."""
+  return [tf.math.erfc((mean - end) / (std * math.sqrt(2))) / 2 for end in (-1, 1)]
 
 
 Actions = DiscreteActions | SampledActions
