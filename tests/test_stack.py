@@ -27,3 +27,18 @@ def test_keras_3_and_tf_agents_work_together_whatever_was_exported():
   variables = os.environ | {"TF_USE_LEGACY_KERAS": "0", "KERAS_BACKEND": "jax"}
   output = subprocess.check_output([sys.executable, "-c", code], cwd=runs.ROOT, env=variables)
   assert output.startswith(b"3.")
+
+
+def test_a_run_imports_keras_2_only_when_it_is_asked_for(tmp_path):
+  code = """if True:
+    import sys
+    from trainer import main
+    try:
+      main.main()
+    except SystemExit as ended:
+      assert not ended.code and not {"tf_keras", "tensorflow_probability"} & set(sys.modules)
+    import tensorflow as tf
+    assert tf.keras.optimizers.Adam.__module__.startswith("tf_keras.")
+  """
+  flags = runs.command(tmp_path, "gin/ppo_cartpole.gin", "gin/debug.gin", "Run.jit = False")[3:]
+  subprocess.run([sys.executable, "-c", code, *flags], cwd=runs.ROOT, check=True)

@@ -10,6 +10,8 @@ from trainer.system import host
 
 # Keras imports these if it can, for audio files, sparse inputs, galleries and estimators.
 _KERAS_EXTRAS = "scipy", "matplotlib", "cv2", "sklearn"
+# TensorFlow imports all of Keras 2 through this if it can, and otherwise at the first `tf.keras`.
+_KERAS_2 = "tf_keras.src.optimizers"
 
 own_process = False  # Whether this process is one of Lockstep's commands, and not a user's program.
 
@@ -20,7 +22,7 @@ def importing() -> Iterator[None]:
   if "tensorflow" in sys.modules:
     yield
     return
-  hidden = [name for name in _KERAS_EXTRAS if own_process and name not in sys.modules]
+  hidden = [name for name in (*_KERAS_EXTRAS, _KERAS_2) if own_process and name not in sys.modules]
   sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
   try:
     with host.lasting_objects():
