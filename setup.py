@@ -41,7 +41,7 @@ setuptools.setup(
     "gymnasium>=1.3,<2",
     "keras>=3.16,<3.17",
     "ml-dtypes!=0.7.0",  # Importing that version takes 0.7 s, and TensorFlow always does.
-    "numpy>=2",
+    "numpy>=2,<2.6",  # TensorFlow 2.22 cannot be imported beside 2.6.
     "pillow>=10",
     "protobuf>=5",
     "psutil>=6",
