@@ -26,7 +26,7 @@ Bindings = Mapping[str, str]
 
 
 def versions() -> dict[str, str]:
-  names = "tensorflow", "keras", "tensorflow-probability", "numpy", "gymnasium"
+  names = "tensorflow", "keras", "numpy", "gymnasium"
   return {"python": platform.python_version()} | {n: importlib.metadata.version(n) for n in names}
 
 
