@@ -2,7 +2,7 @@
 
 Each takes leading axes of any rank and sums its log-probability and entropy over the `rank`
 axes of one action. They are written out because importing TensorFlow Probability would add a
-tenth to a short run.
+third of a second to every run.
 """
 
 import abc
