@@ -20,7 +20,7 @@ SERVE = """
 import json, sys
 import numpy as np, tensorflow as tf
 model, arrays = tf.saved_model.load(sys.argv[1]), dict(np.load(sys.argv[2]))
-assert "trainer" not in sys.modules
+assert "trainer" not in sys.modules and "tensorflow_probability" not in sys.modules
 greedy = model.signatures["serving_default"](**arrays)
 one = model.signatures["serving_default"](**{name: value[:1] for name, value in arrays.items()})
 samples = [model.signatures["sample"](seed=[0, seed], **arrays) for seed in (1, 1, 2)]
