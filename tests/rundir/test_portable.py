@@ -20,6 +20,7 @@ from trainer.algorithms.flow import FlowImitation
 from trainer.cli import commands, flags
 from trainer.data import specs, statistics
 from trainer.envs.gym import Gym
+from trainer.graph import variables
 from trainer.rundir import portable, serving
 from trainer.rundir.served_policy import ServedPolicy
 
@@ -31,6 +32,10 @@ OBSERVATIONS = np.random.default_rng(0).normal(size=[16, 4]).astype(np.float32)
 
 def agents(kind, algorithm, spec, path, interface=None):
   """One that runs the converted model, and one that runs the TensorFlow graph."""
+  random = np.random.default_rng(0)
+  for weight in variables.named(algorithm).values():
+    if weight.trainable:  # A new layer's zero biases and unit scales would hide their loss.
+      weight.assign_add(random.normal(0, 0.05, weight.shape).astype(np.float32))
   described = json.loads(json.dumps(serving.save(algorithm, spec, path, kind, interface)))
   run = portable.runner(kind, (path / portable.FILES[kind]).read_bytes())
   served = ServedPolicy(algorithm, spec, interface)
@@ -43,6 +48,25 @@ def agents(kind, algorithm, spec, path, interface=None):
 
 def export(*arguments):
   return commands.export(flags.parse(["export", *map(str, arguments)]))["export"]
+
+
+@pytest.mark.parametrize("kind", [marks.slow("litert"), "onnx"])
+@pytest.mark.parametrize(
+  "field, bindings",
+  [
+    (specs.Field((3,)), ""),
+    marks.slow(specs.Field((2, 3)), "MLP.normalization = 'layer'"),
+    marks.slow(specs.Field((3,)), "MLP.normalization = 'batch'\nPolicy.memory = 4"),
+    marks.slow(specs.Field((36, 36, 3), "uint8"), ""),
+    marks.slow(specs.Field((36, 36, 3), "uint8"), "ConvNet.keypoints = True"),
+  ],
+)
+def test_it_holds_every_weight_of_the_standard_policy(tmp_path, kind, field, bindings):
+  gin.parse_config(bindings)
+  spec = specs.Spec(SPEC.fields | {"observation": field})
+  ours, theirs = agents(kind, trainer.Imitation(spec, sequence_length=2), spec, tmp_path)
+  for observation in np.random.default_rng(0).integers(4, size=[3, *field.shape]):
+    np.testing.assert_allclose(ours.act(observation), theirs.act(observation), atol=1e-4)
 
 
 class Recurrent(Restless):
@@ -140,6 +164,18 @@ def test_a_model_that_differs_from_the_saved_model_is_refused(tmp_path):
   other = ServedPolicy(Formula(lambda x: 1.01 * tf.sin(x)), SPEC)
   with pytest.raises(trainer.InputError, match="`action`"):
     portable.check("litert", (tmp_path / "policy.tflite").read_bytes(), other.serve, other, SPEC)
+
+
+def test_a_model_that_makes_one_choice_in_a_hundred_differently_is_refused(tmp_path):
+  spec = specs.Spec(SPEC.fields | {"action": specs.Field((), "int32", classes=2)})
+
+  def beyond(edge):
+    return Formula(lambda x: tf.cast(x[:, 0] > edge, tf.int32))
+
+  serving.save(beyond(0.0), spec, tmp_path, "litert")
+  other = ServedPolicy(beyond(0.025), spec)
+  with pytest.raises(trainer.InputError, match="`action`"):
+    portable.check("litert", (tmp_path / "policy.tflite").read_bytes(), other.serve, other, spec)
 
 
 def test_the_command_replaces_only_its_own_files_and_load_plays_the_result(tmp_path):

@@ -1,9 +1,10 @@
 """Models for runtimes other than TensorFlow, LiteRT and ONNX: converting, running and checking."""
 
+import contextlib
 import pathlib
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ FILES = {"litert": "policy.tflite", "onnx": "policy.onnx"}
 _ONNX_OPSET = 18
 _ONNX_OUTPUT = "output_"  # Before each output's name, which in ONNX cannot be an input's too.
 _CHECKED_STEPS = 64  # Enough to use up several chunks of actions.
+_CHECKED_CHOICES = 1024  # An error shows in a discrete action only where it changes the choice.
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-3, 1e-4
 _TEXT = "pick up the block"
 
@@ -31,18 +33,15 @@ def convert(kind: str, policy: ServedPolicy, weights: tf.Module) -> bytes:
   converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], weights)
   # The runtime then names an operator that it lacks, where the converter would print the graph.
   converter.allow_custom_ops = True
-  try:
+  with _errors_as_refusals(kind):
     model = converter.convert()
     return _to_onnx(model) if kind == "onnx" else model
-  except (errors.InputError, OSError):
-    raise
-  except Exception as error:  # Neither converter has a public class of errors.
-    raise _refusal(kind, error) from None
 
 
 def _to_onnx(model: bytes) -> bytes:
   """From a LiteRT model, since tf2onnx fails on the conditionals of a TensorFlow graph."""
   onnx, tf2onnx = extras.need("onnx", "onnx"), extras.need("tf2onnx", "onnx")
+  _keep_dense_biases()
   with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
     (path := pathlib.Path(scratch, FILES["litert"])).write_bytes(model)
     converted, _ = tf2onnx.convert.from_tflite(str(path), opset=_ONNX_OPSET)
@@ -57,6 +56,24 @@ def _to_onnx(model: bytes) -> bytes:
     inner, value.name = value.name, _ONNX_OUTPUT + outputs[value.name]
     graph.node.append(onnx.helper.make_node("Identity", [inner], [value.name]))
   return converted.SerializeToString()
+
+
+def _keep_dense_biases() -> None:
+  """tf2onnx 1.17 drops the bias of a dense layer whose input it flattens, so that is done first."""
+  from tf2onnx import handler, utils
+  from tf2onnx.tflite_handlers.tfl_math import TflFullyConnectedOp
+
+  @handler.tfl_op("TFL_FULLY_CONNECTED")
+  class Dense:
+    @classmethod
+    def to_tf(cls, graph: Any, node: Any, **options: Any) -> None:
+      if not node.get_attr_int("keep_num_dims") and graph.get_rank(node.input[0]) != 2:
+        rows = [-1, graph.get_shape(node.input[1])[1]]
+        shape = graph.make_const(utils.make_name("rows"), np.array(rows, np.int64))
+        flat = graph.insert_new_node_on_input(node, "Reshape", [node.input[0], *shape.output])
+        flat.skip_conversion = True
+        graph.set_shape(flat.output[0], rows)
+      TflFullyConnectedOp.to_tf(graph, node, **options)
 
 
 def _litert_signature(model: bytes) -> Any:
@@ -93,29 +110,38 @@ def check(
   text = _TEXT[: policy.text_bytes]
   strings = {name: np.array([text], object) for name in texts}
   encoded = {name: specs.encode_text(p, text, policy.text_bytes)[None] for name, p in texts.items()}
-  inputs, expected = [], []
-  for _ in range(_CHECKED_STEPS):
+  chooses = any(field.classes for field in spec.action.values())
+  with _errors_as_refusals(kind):
+    run = runner(kind, model)
+  found, expected = [], []
+  for _ in range(_CHECKED_CHOICES if chooses else _CHECKED_STEPS):
     step = memory | {
       policy.names[path]: _draw(field, spec.statistics.get(path), random)
       for path, field in fields.items()
       if path not in spec.text
     }
-    inputs.append(step | encoded)
+    with _errors_as_refusals(kind):
+      found.append(run(**step, **encoded))
     outputs = saved_model(**{name: tf.constant(v) for name, v in (step | strings).items()})
     expected.append({name: value.numpy() for name, value in outputs.items()})
     memory = {name: expected[-1][name] for name in memory}
-  try:
-    run = runner(kind, model)
-    found = [run(**step) for step in inputs]
-  except errors.InputError:
-    raise
-  except Exception as error:  # Those of ONNX Runtime share no other base class.
-    raise _refusal(kind, error) from None
   for name in expected[0]:
     ours, theirs = (np.array([s[name] for s in steps], np.float64) for steps in (found, expected))
     gap = np.abs(ours - theirs)
-    if not (gap <= _RELATIVE_TOLERANCE * np.abs(theirs).max(axis=0) + _ABSOLUTE_TOLERANCE).all():
+    close = gap <= _RELATIVE_TOLERANCE * np.abs(theirs).max(axis=0) + _ABSOLUTE_TOLERANCE
+    # Rounding may break one near tie the other way.
+    if sum(not step.all() for step in close) > (1 if chooses else 0):
       raise _refusal(kind, f"its `{name}` differs from the SavedModel's by {gap.max():.3g}")
+
+
+@contextlib.contextmanager
+def _errors_as_refusals(kind: str) -> Iterator[None]:
+  try:
+    yield
+  except (errors.InputError, OSError):
+    raise
+  except Exception as error:  # The converters and runtimes have no public class of errors.
+    raise _refusal(kind, error) from None
 
 
 def _refusal(kind: str, cause: Exception | str) -> errors.InputError:
