@@ -68,6 +68,21 @@ def test_keypoints_are_each_channels_peak_and_centre_of_mass(jit):
 
 
 @both_ways
+@pytest.mark.parametrize("legal", [None, [[True, True], [True, True]]])
+def test_choices_broadcast_against_their_distribution(jit, legal):
+  chances = np.float32([[0.25, 0.75], [0.9, 0.1]])
+
+  @tf.function(jit_compile=jit, autograph=False, input_signature=[tf.TensorSpec([None, 2])])
+  def compute(logits):
+    choice = distributions.Categorical(logits, legal and tf.constant(legal), 0)
+    return choice.log_prob(1), choice.log_prob(tf.range(2)[:, None])
+
+  second, every = compute(np.log(chances))
+  np.testing.assert_allclose(np.exp(second), [0.75, 0.1], rtol=1e-5)
+  np.testing.assert_allclose(np.exp(every), chances.T, rtol=1e-5)
+
+
+@both_ways
 def test_a_gaussian_agrees_with_scipy(jit):
   mean, std = np.float32([[1, -2]] * 4000), np.float32([0.5, 3])
 

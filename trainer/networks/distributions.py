@@ -87,7 +87,11 @@ class Categorical(Distribution):
     action = tf.cast(action, tf.int32)
     if self._idle is not None:
       action = tf.where(self._idle, 0, action)
-    return -self._total(tf.nn.sparse_softmax_cross_entropy_with_logits(action, self._logits))
+    logits = self._logits
+    if not (action.shape.is_fully_defined() and action.shape == logits.shape[:-1]):
+      action += tf.zeros_like(logits[..., 0], tf.int32)  # The operator does not broadcast.
+      logits += tf.zeros_like(action, logits.dtype)[..., None]
+    return -self._total(tf.nn.sparse_softmax_cross_entropy_with_logits(action, logits))
 
   def entropy(self) -> tf.Tensor:
     log_probs = tf.nn.log_softmax(self._logits)
