@@ -221,3 +221,11 @@ def test_a_slow_evaluator_scores_every_epoch_even_across_a_restart(tmp_path, dat
   assert judge.epochs == list(range(8))
   assert (result["best_metrics"]["eval/score"], result["metrics"]["eval/score"]) == (10, 5)
   assert exported_epoch(tmp_path) == 2 and len(Checkpoint.all_in(tmp_path)) == 2
+
+
+def test_a_package_that_only_another_release_recorded_is_no_change_of_set_up(caplog):
+  def launch(**machine):
+    return {"bindings": {}, "data": {}, "machine": machine}
+
+  resume.report_changes(launch(threads=2, unused="1.0"), launch(threads=4))
+  assert "threads: 2 -> 4" in caplog.text and "unused" not in caplog.text

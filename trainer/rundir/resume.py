@@ -184,6 +184,8 @@ def _listed(lines: Iterable[str]) -> str:
 
 def report_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
   """Logs how this launch differs from the one that made the checkpoint."""
+  # Another release may have recorded packages that this one does not use.
+  old = {**old, "machine": {n: v for n, v in old["machine"].items() if n in new["machine"]}}
   for part, heading in [
     ("bindings", "These bindings have changed, and take effect from here"),
     ("data", "The data has changed. The new data is used, with the old normalisation"),
