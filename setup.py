@@ -52,7 +52,7 @@ setuptools.setup(
     "tensorflow>=2.22,<2.23",
     # Unpinned it resolves to a broken 0.15, and it does not install on Python 3.12.
     "tf-agents==0.19.0; python_version < '3.12'",
-    "tf-keras>=2.22,<2.23",
+    "tf-keras>=2.22,<2.23",  # It is `tf.keras` in a run, with or without TF-Agents.
     "tqdm>=4.66",
     "xprof>=2.24,<3",
   ],

@@ -37,7 +37,7 @@ def test_a_run_imports_keras_2_only_when_it_is_asked_for(tmp_path):
       main.main()
     except SystemExit as ended:
       assert not ended.code and not {"tf_keras", "tensorflow_probability"} & set(sys.modules)
-    import tensorflow as tf
+    tf = sys.modules["tensorflow"]  # So the run was in this process.
     assert tf.keras.optimizers.Adam.__module__.startswith("tf_keras.")
   """
   flags = runs.command(tmp_path, "gin/ppo_cartpole.gin", "gin/debug.gin", "Run.jit = False")[3:]
