@@ -65,7 +65,7 @@ setuptools.setup(
     "hdf5": ["h5py>=3.11"],
     "minatar": ["minatar>=1.0.15"],  # GPL, so never a requirement.
     "mujoco": ["mujoco>=3.2", "imageio>=2.34"],
-    "onnx": ["onnx>=1.24", "onnxruntime>=1.32", "tf2onnx>=1.17"],
+    "onnx": ["onnx>=1.24", "onnxruntime>=1.32", "tf2onnx>=1.17,<1.18"],
     "openspiel": ["open-spiel>=2,<3"],
     "pettingzoo": ["pettingzoo>=1.28"],
     "plot": ["matplotlib>=3.9"],
