@@ -411,6 +411,17 @@ def test_the_truncated_policy_is_both_sampled_and_trained():
   assert float(kind.entropy(outputs)[0]) == pytest.approx(truth.entropy(), rel=1e-4)
 
 
+def test_the_truncated_policy_is_fitted_to_every_candidate_in_two_dimensions():
+  kind = sampled_actions(2, family="truncated", best_action_loss=False)
+  outputs = tf.constant([[0.5, -2, 0, -3]])
+  mean, std = np.tanh([0.5, -2]), np.log1p(np.exp([1, -2])) + 0.1
+  truth = scipy.stats.truncnorm((-1 - mean) / std, (1 - mean) / std, mean, std)
+  candidates, shares = np.float32([[0.9, -0.9], [-0.3, 0.1]]), np.float32([0.25, 0.75])
+  loss = kind.loss(outputs, actions.PolicyTarget(shares[None], None, candidates[None]))
+  assert float(loss[0]) == pytest.approx(-shares @ truth.logpdf(candidates).sum(1), rel=1e-4)
+  assert float(kind.entropy(outputs)[0]) == pytest.approx(truth.entropy().sum(), rel=1e-3)
+
+
 def test_how_actions_reach_the_model():
   assert actions.DiscreteActions(4).encode(tf.constant(1)).numpy().tolist() == [0, 1, 0, 0]
   assert actions.DiscreteActions(4, one_hot=False).encode(tf.constant(1)).numpy() == [0.25]
